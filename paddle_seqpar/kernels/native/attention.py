@@ -1,0 +1,93 @@
+"""Flash attention on one block, in our own C++."""
+
+from __future__ import annotations
+
+import ctypes
+
+from paddle import Tensor
+
+from ...spec.errors import UsageError
+from ..interface import Block, Gradients, KeyValue, State
+from .library import FLOAT_TYPES, Input, choose, expect, fields
+
+MAX_HEAD_DIM = 256
+
+
+class AttentionArguments(ctypes.Structure):
+    """Mirrors Attention in csrc/attention_block.h."""
+
+    _fields_ = fields(
+        inputs="q k v dout final_out",
+        pointers="out lse dq dk dv dbias bias key_ranges",
+        integers="batch queries keys heads kv_heads dim range_rows "
+        "first_head group_size first_query_place first_key_place",
+        unsigned="dropout_key",
+        reals="dropout scale",
+    )
+
+
+class NativeKernel:
+    """The CPU kernel, for float32, float16 and bfloat16 heads of up to 256 elements. It computes in float32."""
+
+    name = "native"
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set, self.library = choose(instruction_set)
+
+    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
+        state.out = expect("the running output", state.out, q.shape)
+        state.lse = _checked_lse(state, q)
+        self._run("attention_forward", q, kv, block, out=state.out.data_ptr(), lse=state.lse.data_ptr())
+
+    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
+        out, lse = expect("the output", state.out, q.shape, FLOAT_TYPES), _checked_lse(state, q)
+        dout = expect("dout", dout, q.shape, FLOAT_TYPES)
+        grads.dq = expect("dq", grads.dq, q.shape)
+        grads.dk, grads.dv = expect("dk", grads.dk, kv[0].shape), expect("dv", grads.dv, kv[1].shape)
+        written = {"dq": grads.dq, "dk": grads.dk, "dv": grads.dv}
+        if block.bias is not None and grads.dbias is not None:
+            written["dbias"] = grads.dbias = expect("dbias", grads.dbias, block.bias.shape)
+        pointers = {name: x.data_ptr() for name, x in {**written, "lse": lse}.items()}
+        self._run("attention_backward", q, kv, block, dout=Input.of(dout), final_out=Input.of(out), **pointers)
+
+    def _run(self, operation: str, q: Tensor, kv: KeyValue, block: Block, **tensors: Input | int) -> None:
+        batch, _, heads, dim = q.shape
+        if dim > MAX_HEAD_DIM:
+            raise UsageError(f"the head dimension is {dim}, but the native kernel takes at most {MAX_HEAD_DIM}")
+        queries, keys, kv_heads = block.queries.size, block.keys.size, block.kv_head_of(heads - 1) + 1
+        q = expect("q", q, [batch, queries, heads, dim], FLOAT_TYPES)
+        k, v = (expect(name, x, [batch, keys, kv_heads, dim], FLOAT_TYPES) for name, x in zip("kv", kv))
+        bias = None if block.bias is None else expect("the bias", block.bias, [heads, queries + keys - 1])
+        ranges = block.mask.key_ranges(block.queries, block.keys).copy(order="C")
+        if len(ranges) not in (1, batch):
+            raise UsageError(f"the document ids have {len(ranges)} rows, but the batch has {batch}")
+        if not (batch and heads and dim and ranges.any()):
+            return
+        arguments = AttentionArguments(
+            q=Input.of(q),
+            k=Input.of(k),
+            v=Input.of(v),
+            bias=None if bias is None else bias.data_ptr(),
+            key_ranges=ranges.ctypes.data,
+            batch=batch,
+            queries=queries,
+            keys=keys,
+            heads=heads,
+            kv_heads=kv_heads,
+            dim=dim,
+            range_rows=len(ranges),
+            first_head=block.first_head,
+            group_size=block.group_size,
+            first_query_place=block.queries.start,
+            first_key_place=block.keys.start,
+            dropout_key=block.dropout_key,
+            dropout=block.dropout,
+            scale=block.scale,
+            **tensors,
+        )
+        self.library.run(operation, arguments)
+
+
+def _checked_lse(state: State, q: Tensor) -> Tensor:
+    batch, queries, heads, _ = q.shape
+    return expect("the log-sum-exp", state.lse, [batch, heads, queries])

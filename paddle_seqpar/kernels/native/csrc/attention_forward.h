@@ -1,0 +1,120 @@
+// Adds a block of keys into the running output and log-sum-exp, by an online softmax that starts from them.
+#pragma once
+
+#include "attention_scores.h"
+
+class ForwardWorker {
+  public:
+    explicit ForwardWorker(const Attention& block)
+        : block_(block), slab_(block), scores_(block), dropout_(block), out_(block.dim), weights_(kKeyTile * kPanel) {}
+
+    void run(const Share& share) {
+        slab_.for_each(block_, share, [&] {
+            slab_.for_each_reader(block_, share, [&](const QueryTile& tile, Index head) {
+                read_state(share.row, tile, head);
+                for (Index slot = 0; slot < slab_.count; slot++) {
+                    for (Index panel = 0; panel < tile.panels(); panel++) {
+                        const Range keys = slab_.tiles[slot] & tile.seen_by_any[panel];
+                        if (!keys.empty()) attend(panel, slot, keys);
+                    }
+                }
+                write_state(share.row, tile, head);
+            });
+        });
+    }
+
+  private:
+    // A normalised output is a weighted sum whose weights add up to 1 when the log-sum-exp is taken as the peak.
+    void read_state(Index row, const QueryTile& tile, Index head) {
+        scores_.start(tile, head);
+        dropout_.start(row, head, tile);
+        if (tile.queries.size() < kQueryTile) out_.clear();
+        std::fill_n(peak_, kQueryTile, kLowest);
+        std::fill_n(total_, kQueryTile, 0.f);
+        for (Index i = 0; i < tile.queries.size(); i++) {
+            const Index query = tile.queries.first + i, offset = block_.query_offset(row, query, head);
+            const Index ahead = block_.query_offset(row, std::min(query + kRowsAhead, block_.queries - 1), head);
+            block_.q.prefetch(ahead, block_.dim);
+            prefetch(block_.out + ahead, block_.dim);
+            float q[kMaxDim];
+            block_.q.read(offset, block_.dim, q);
+            scores_.put_query(i, q);
+            out_.put(i, block_.out + offset);
+            const float lse = block_.lse[block_.lse_offset(row, query, head)];
+            if (lse != -kInfinity) peak_[i] = lse / kLn2, total_[i] = 1;
+        }
+    }
+
+    void attend(Index panel, Index slot, Range keys) {
+        const Matrix weights{weights_, kPanel};
+        scores_.compute(panel, keys, slab_.k.from(slot, keys.first), weights);
+        soften(panel, keys.size());
+        if (dropout_.active()) drop(panel, keys);
+        const Matrix v = slab_.v.from(slot, keys.first);
+        multiply<Left::kTransposed>(v, weights, out_[panel], block_.dim, kPanel, keys.size(), Result::kAdd);
+    }
+
+    // Turns scores into weights relative to the new peak, and rescales what was summed under the old one.
+    void soften(Index panel, Index count) {
+        const Matrix weights{weights_, kPanel}, out = out_[panel];
+        for (Index i = 0; i < kPanel; i += kLanes) {
+            float *peak = peak_ + panel * kPanel + i, *total = total_ + panel * kPanel + i;
+            Vec peaks[4] = {load(peak), load(peak), load(peak), load(peak)};  // four chains hide the latency
+            Index key = 0;
+            for (; key + 4 <= count; key += 4) {
+                UNROLL for (int j = 0; j < 4; j++) peaks[j] = max(peaks[j], load(weights[key + j] + i));
+            }
+            for (; key < count; key++) peaks[0] = max(peaks[0], load(weights[key] + i));
+            const Vec new_peak = max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
+            const Vec shrink = exp2(load(peak) - new_peak);
+            Vec sum = {};
+            for (key = 0; key < count; key++) {
+                const Vec weight = exp2(load(weights[key] + i) - new_peak);
+                store(weights[key] + i, weight);
+                sum += weight;
+            }
+            store(peak, new_peak);
+            store(total, load(total) * shrink + sum);
+            for (Index d = 0, dim = block_.dim; d < dim; d++) store(out[d] + i, load(out[d] + i) * shrink);
+        }
+    }
+
+    void drop(Index panel, Range keys) {
+        for (Index key = keys.first; key < keys.stop; key++) {
+            float* row = weights_ + (key - keys.first) * kPanel;
+            UNROLL for (Index i = 0; i < kPanel; i += kLanes) {
+                store(row + i, load(row + i) * dropout_.factors(key, panel * kPanel + i));
+            }
+        }
+    }
+
+    void write_state(Index row, const QueryTile& tile, Index head) const {
+        for (Index i = 0; i < tile.queries.size(); i++) {
+            if (!tile.sees_any(i) || total_[i] == 0) continue;
+            const Index query = tile.queries.first + i;
+            float* out = block_.out + block_.query_offset(row, query, head);
+            const float *sums = &out_.at(i, 0), share = 1 / total_[i];
+            for (Index d = 0; d < block_.dim; d++) out[d] = sums[d * kPanel] * share;
+            block_.lse[block_.lse_offset(row, query, head)] = peak_[i] * kLn2 + std::log(total_[i]);
+        }
+    }
+
+    const Attention& block_;
+    Slab slab_;
+    Scores scores_;
+    Dropout dropout_;
+    Panels out_;
+    Scratch weights_;  // [key, query of a panel]
+    float peak_[kQueryTile], total_[kQueryTile];
+};
+
+inline void attend_forward(const Attention& block, Index allowed_threads) {
+    const Index threads = threads_for(block, allowed_threads), shares = shares_per_head(block, threads);
+    const Index tasks = block.batch * block.kv_heads * shares;
+    std::vector<ForwardWorker> workers;
+    for (Index thread = 0; thread < std::min(threads, tasks); thread++) workers.emplace_back(block);
+    parallel_for(tasks, threads, [&](Index task, Index thread) {
+        const Index head = task / shares;
+        workers[thread].run({head / block.kv_heads, head % block.kv_heads, task % shares, shares, 0, 1});
+    });
+}

@@ -1,0 +1,111 @@
+// Scores of one query tile and head: the product, the bias by distance, the mask, and dropout's draws.
+#pragma once
+
+#include "attention_block.h"
+
+// The hash of the portable kernel, for one value or a vector.
+template <class T>
+ALWAYS_INLINE T mix(T x) {
+    x = (x ^ (x >> 16)) * 0x7feb352du;
+    x = (x ^ (x >> 15)) * 0x846ca68bu;
+    return x ^ (x >> 16);
+}
+
+class Dropout {
+  public:
+    explicit Dropout(const Attention& block)
+        : block_(block),
+          threshold_(static_cast<std::uint32_t>(std::min(block.dropout * 0x1p32, 0x1p32 - 1))),
+          gain_(block.dropout < 1 ? 1 / (1 - block.dropout) : 0) {}
+
+    bool active() const { return block_.dropout > 0; }
+
+    void start(Index row, Index head, const QueryTile& tile) {
+        if (!active()) return;
+        const std::uint32_t low = block_.dropout_key, high = block_.dropout_key >> 32;
+        const std::uint32_t model_head = block_.first_head + head;
+        const std::uint32_t seed = mix((mix<std::uint32_t>(low + row) + model_head) ^ high);
+        const Index first_place = block_.first_query_place + tile.queries.first;
+        for (Index i = 0; i < kQueryTile; i++) query_seeds_[i] = mix<std::uint32_t>(seed + first_place + i);
+    }
+
+    // 0 or 1 / (1 - dropout), for one key and the tile's queries from `query` on.
+    ALWAYS_INLINE Vec factors(Index key, Index query) const {
+        const std::uint32_t place = block_.first_key_place + key;
+        const Bits draws = mix(load<Bits>(query_seeds_ + query) ^ (place * 0x9e3779b1u));
+        return zero_where(draws < threshold_, splat(gain_));
+    }
+
+  private:
+    const Attention& block_;
+    std::uint32_t threshold_, query_seeds_[kQueryTile];
+    float gain_;
+};
+
+// The entries of a bias, or of its gradient, that one pair of tiles touches; reversed, so that they run along queries.
+class Diagonals {
+  public:
+    Diagonals(const Attention& block, const QueryTile& tile, Range keys)
+        : last_key_(keys.stop - 1),
+          last_entry_(last_key_ - tile.queries.first + block.queries - 1),
+          count_(keys.size() + tile.queries.size() - 1) {}
+
+    float* of_key(Index key) { return values_ + (last_key_ - key); }
+    void read(const float* bias) {
+        for (Index i = 0; i < count_; i++) values_[i] = bias[last_entry_ - i] * kLog2E;
+    }
+    void add_to(float* gradient) const {
+        for (Index i = 0; i < count_; i++) gradient[last_entry_ - i] += values_[i];
+    }
+
+  private:
+    Index last_key_, last_entry_, count_;
+    float values_[kQueryTile + kKeyTile] = {};
+};
+
+class Scores {
+  public:
+    explicit Scores(const Attention& block) : block_(block), q_(block.dim) {}
+
+    void start(const QueryTile& tile, Index head) {
+        tile_ = &tile, head_ = head;
+        if (tile.queries.size() < kQueryTile) q_.clear();
+    }
+    void put_query(Index query, const float* row) { q_.put(query, row, block_.scale * kLog2E); }
+
+    // to[key - keys.first][query of the panel]; -inf where the query does not see the key. `k` starts at keys.first.
+    void compute(Index panel, Range keys, Matrix k, Matrix to) const {
+        multiply<Left::kPlain>(k, q_[panel], to, keys.size(), kPanel, block_.dim, Result::kSet);
+        if (block_.bias) add_bias(panel, keys, to);
+        const Range clear = tile_->seen_by_all[panel] & keys;
+        hide(panel, clear.empty() ? keys : Range{keys.first, clear.first}, to);
+        if (!clear.empty()) hide(panel, {clear.stop, keys.stop}, to.from(clear.stop - keys.first));
+    }
+
+  private:
+    void add_bias(Index panel, Range keys, Matrix to) const {
+        Diagonals bias(block_, *tile_, keys);
+        bias.read(block_.bias + head_ * block_.distances());
+        for (Index key = keys.first; key < keys.stop; key++) {
+            float* row = to[key - keys.first];
+            const float* entries = bias.of_key(key) + panel * kPanel;
+            UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(row + i, load(row + i) + load(entries + i));
+        }
+    }
+
+    void hide(Index panel, Range keys, Matrix to) const {
+        for (Index i = 0; i < kPanel; i += kLanes) {
+            const Ints first = load<Ints>(tile_->first + panel * kPanel + i);
+            const Ints stop = load<Ints>(tile_->stop + panel * kPanel + i);
+            for (std::int32_t key = keys.first; key < keys.stop; key++) {
+                float* at = to[key - keys.first] + i;
+                store(at, (key >= first) & (key < stop) ? load(at) : splat(-kInfinity));
+            }
+        }
+    }
+
+    const Attention& block_;
+    const QueryTile* tile_ = nullptr;
+    Index head_ = 0;
+    Panels q_;
+};

@@ -1,0 +1,35 @@
+// The C interface. This file is built once for each instruction set, into a library of its own, so that no wide
+// instruction can reach code that a narrower processor runs.
+#include <new>
+
+#include "attention_backward.h"
+#include "attention_forward.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// Every operation is `int name(const Arguments*, threads)`, and returns 1 if memory ran out.
+#define OPERATION(name, Arguments, function)                     \
+    EXPORT int name(const Arguments* arguments, Index threads) { \
+        try {                                                    \
+            function(*arguments, threads);                       \
+            return 0;                                            \
+        } catch (const std::bad_alloc&) {                        \
+            return 1;                                            \
+        }                                                        \
+    }
+
+OPERATION(seqpar_attention_forward, Attention, attend_forward)
+OPERATION(seqpar_attention_backward, Attention, attend_backward)
+
+// Raise this and INTERFACE_VERSION in library.py with every change to an operation's arguments.
+EXPORT int seqpar_interface_version() { return 1; }
+
+// How many of generic, avx2 and avx512 this processor and its operating system can run.
+EXPORT int seqpar_processor_level() {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 3 : 2;
+    }
+#endif
+    return 1;
+}

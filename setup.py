@@ -1,0 +1,42 @@
+"""Builds the native CPU kernels, one library for each instruction set. All other settings are in setup.cfg."""
+
+import os
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = "paddle_seqpar/kernels/native/csrc"
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden", "-pthread"]
+INSTRUCTION_SETS = {"generic": []}
+if platform.machine() == "x86_64":
+    INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
+    INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
+
+
+class BuildLibraries(build_ext):
+    """The libraries are loaded with ctypes, so they get names that Python does not take for modules."""
+
+    def get_ext_filename(self, fullname):
+        return os.path.join(*fullname.split(".")) + ".kernels.so"
+
+    def build_extensions(self):
+        self.parallel = None  # all builds write the same object file
+        super().build_extensions()
+
+
+setup(
+    cmdclass={"build_ext": BuildLibraries},
+    ext_modules=[
+        Extension(
+            f"paddle_seqpar.kernels.native.{name}",
+            [f"{SOURCES}/library.cpp"],
+            depends=sorted(glob(f"{SOURCES}/*.h")),
+            extra_compile_args=FLAGS + flags,
+            extra_link_args=["-pthread"],
+            optional=True,  # without a compiler, the portable kernel runs instead
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+)
