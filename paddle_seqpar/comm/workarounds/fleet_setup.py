@@ -1,0 +1,52 @@
+"""Corrections to how fleet starts and wraps a model."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import paddle
+from paddle.distributed import fleet, parallel
+from paddle.distributed.fleet.meta_parallel import NoPipelineParallel, PipelineLayer
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+
+
+def correct_strategy(strategy: fleet.DistributedStrategy, on_cpu: bool) -> None:
+    # Without it, clipping sums the sharded gradients' norm over sep as well as mp.
+    strategy.hybrid_configs = {"split_norm_comm": True}
+    # The broadcast overwrites a model's inputs with those of the first mp rank, and asserts on a CPU.
+    strategy.hybrid_configs["mp_configs"].need_broadcast_data = False
+    if on_cpu:
+        # Both need a compute stream, which Gloo lacks.
+        strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
+        strategy.pipeline_configs = {"enable_partial_send_recv": False}
+
+
+def give_cpu_a_device_id() -> None:
+    """PipelineLayer reads a device id, which a CPU build never sets."""
+    parallel.ParallelEnv._device_id = 0
+
+
+def accept_any_layer_in_one_process() -> None:
+    """In one process fleet.distributed_model asserts that it got a PipelineLayer. Wrap others as it does on many."""
+
+    def wrap(model: paddle.nn.Layer, strategy: Any, hcg: Any = None) -> paddle.nn.Layer:
+        if isinstance(model, PipelineLayer):
+            return NoPipelineParallel(model, strategy=strategy, hcg=hcg)
+        return MetaParallelBase(model, fleet.get_hybrid_communicate_group(), strategy)
+
+    vars(import_module("paddle.distributed.fleet.model"))["NoPipelineParallel"] = wrap
+
+
+@contextmanager
+def quiet_start() -> Iterator[None]:
+    """Starting prints a banner of flags on every rank, and warns about each group of one."""
+    banner = parallel._print_modified_flags
+    parallel._print_modified_flags = lambda modified_flags: None
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Currently not a parallel execution|Current global rank")
+            yield
+    finally:
+        parallel._print_modified_flags = banner

@@ -1,0 +1,13 @@
+import os
+import sys
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # before Paddle loads: ranks and tests share the cores
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _close_rank_pools():
+    yield
+    if ranks := sys.modules.get("tests.ranks"):  # tests that need no ranks do not pay for importing Paddle
+        ranks.close_pools()

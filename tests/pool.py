@@ -1,0 +1,158 @@
+"""A set of rank processes that run one function after another. Tests use it through ranks.py."""
+
+import multiprocessing
+import os
+import pickle
+import reprlib
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from multiprocessing.connection import wait
+from unittest import mock
+
+import paddle
+import pytest
+
+from paddle_seqpar.comm.workarounds.gloo_groups import reserved_port
+
+GPUS = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOG_minloglevel": "1"}
+_serving = False
+
+
+def in_rank():
+    return _serving
+
+
+def rank_environment(rank, size, port):
+    """The environment that paddle.distributed.launch would give this rank."""
+    if 0 < GPUS < size:
+        pytest.skip(f"needs {size} GPUs, and there are {GPUS}")
+    environment = {**os.environ, **_ONE_THREAD}
+    if size > 1:
+        endpoint = f"127.0.0.1:{port}"  # only the master's is ever opened
+        environment |= {
+            "PADDLE_MASTER": endpoint,
+            "PADDLE_CURRENT_ENDPOINT": endpoint,
+            "PADDLE_TRAINER_ENDPOINTS": ",".join([endpoint] * size),
+            "PADDLE_TRAINER_ID": str(rank),
+            "PADDLE_RANK_IN_NODE": str(rank),
+            "PADDLE_LOCAL_RANK": str(rank),
+            "PADDLE_TRAINERS_NUM": str(size),
+            "PADDLE_LOCAL_SIZE": str(size),
+            "PADDLE_DISTRI_BACKEND": "nccl" if GPUS else "gloo",
+        }
+        environment |= {"FLAGS_selected_gpus": str(rank)} if GPUS else {"GLOO_SOCKET_IFNAME": "lo"}
+    return environment
+
+
+class Pool:
+    def __init__(self, size):
+        # Forking from one process that has imported Paddle saves seconds a rank; CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if GPUS else "forkserver")
+        context.set_forkserver_preload([__name__, "paddle.distributed.fleet.meta_parallel"])
+        self.closed = False
+        self._held = ExitStack()
+        self._ranks = []
+        port = self._held.enter_context(reserved_port())
+        for rank in range(size):
+            environment = rank_environment(rank, size, port)
+            log = self._held.enter_context(tempfile.NamedTemporaryFile("r", errors="replace"))  # noqa: SIM115
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, environment, log.name))
+            with mock.patch.dict(os.environ, environment if GPUS else _ONE_THREAD):
+                process.start()
+            theirs.close()
+            self._held.callback(ours.close)
+            self._held.callback(process.join)
+            self._held.callback(process.kill)
+            self._ranks.append((process, ours, log))
+
+    def run(self, call, timeout, may_die=()):
+        """Each rank's `call()`. The first failure ends the pool, since the others may wait for that rank for ever."""
+        job = pickle.dumps(call)
+        try:
+            for _, pipe, _ in self._ranks:
+                pipe.send_bytes(job)
+            return self._collect(timeout, may_die)
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._show_output()
+
+    def close(self):
+        self._show_output()
+        self.closed = True
+        self._held.close()
+
+    def _collect(self, timeout, may_die):
+        results = [None] * len(self._ranks)
+        waiting = {pipe: rank for rank, (_, pipe, _) in enumerate(self._ranks)}
+        deadline = time.monotonic() + timeout
+        while waiting:
+            ready = wait(list(waiting), max(deadline - time.monotonic(), 0))
+            if not ready:
+                pytest.fail(f"Ranks {sorted(waiting.values())} were still running after {timeout} s.", pytrace=False)
+            replies = [(*self._reply(waiting[pipe]), waiting.pop(pipe)) for pipe in ready]
+            for _, outcome, value, rank in sorted(replies, key=lambda reply: reply[0]):
+                if outcome == "returned":
+                    results[rank] = value
+                elif outcome == "skipped":
+                    pytest.skip(value)
+                elif outcome == "failed" or rank not in may_die:
+                    pytest.fail(f"Rank {rank} of {len(results)} {outcome}:\n{value}", pytrace=False)
+        return results
+
+    def _reply(self, rank):
+        process, pipe, _ = self._ranks[rank]
+        try:
+            return pipe.recv()
+        except (EOFError, ConnectionError):
+            process.join(5)
+            return 0.0, "died", f"exit code {process.exitcode}"
+
+    def _show_output(self):
+        for rank, (_, _, log) in enumerate(self._ranks):
+            if not self.closed and (text := log.read()):
+                print(f"--- rank {rank} ---\n{text}")
+
+
+def _serve(pipe, environment, log_path):
+    global _serving
+    _serving = True
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    os.environ.update(environment)
+    log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    while True:
+        job = pipe.recv_bytes()
+        try:
+            paddle.set_default_dtype("float32")
+            result = pickle.loads(job)()
+            reply = pickle.dumps((time.time(), "returned", result))
+        except pytest.skip.Exception as skip:
+            reply = pickle.dumps((time.time(), "skipped", skip.msg))
+        except BaseException as error:
+            reply = pickle.dumps((time.time(), "failed", _describe(error)))
+        result = None  # tests of memory must not see the last one's tensors
+        sys.stdout.flush()
+        pipe.send_bytes(reply)
+
+
+def _describe(error):
+    """The traceback, and the innermost test frame's variables, as pytest does not rewrite asserts in a rank."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    tests = [frame for frame in frames if os.path.basename(frame.f_code.co_filename).startswith("test_")]
+    variables = tests[-1].f_locals.items() if tests else ()
+    shown = [f"    {name} = {reprlib.repr(value)}\n" for name, value in variables]
+    return "".join([*traceback.format_exception(error), *shown])
+
+
+def _exit_with_parent():
+    multiprocessing.parent_process().join()
+    os._exit(1)
