@@ -1,0 +1,43 @@
+"""Every op that depends on the device; above all, attention on one block."""
+
+from .activations import activate, gated
+from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
+from .device import default_generator, device_kind, peak_memory_bytes, synchronize, upload
+from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
+from .matmuls import add_matmul, fused_linear_supported, linear, matmul, weight_grad
+from .norms import layer_norm, rms_norm
+from .precision import cast, precise, widen, without_amp
+from .rotation import rotate
+from .softmax import row_logsumexp, softmax_grad
+
+__all__ = [
+    "KERNEL_NAMES",
+    "AttentionKernel",
+    "Block",
+    "Gradients",
+    "State",
+    "accumulator_dtype",
+    "activate",
+    "add_matmul",
+    "attention_kernel",
+    "cast",
+    "default_generator",
+    "device_kind",
+    "fused_linear_supported",
+    "gated",
+    "kernel_obstacle",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "peak_memory_bytes",
+    "precise",
+    "rms_norm",
+    "rotate",
+    "row_logsumexp",
+    "softmax_grad",
+    "synchronize",
+    "upload",
+    "weight_grad",
+    "widen",
+    "without_amp",
+]

@@ -1,0 +1,74 @@
+"""What the current device is, and the few things that each kind does its own way."""
+
+from __future__ import annotations
+
+import resource
+import sys
+from collections import deque
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.base import core
+
+
+def device_kind() -> str:
+    """`cpu`, `cuda`, or Paddle's name for another kind of device."""
+    kind = paddle.device.get_device().partition(":")[0]
+    return "cuda" if kind == "gpu" else kind
+
+
+def has_cuda_op(name: str) -> bool:
+    """Whether we are on a GPU and this build of Paddle has a kernel for the op. `_C_ops` lists it either way."""
+    if device_kind() != "cuda":
+        return False
+    if not _registered_ops:
+        _registered_ops.update(core._get_all_register_op_kernels("phi"))
+    return name in _registered_ops
+
+
+_registered_ops: set[str] = set()
+
+
+def upload(array: np.ndarray) -> Tensor:
+    """A host array as a tensor on the current device, without making the host wait for the device."""
+    array = np.ascontiguousarray(array)
+    if device_kind() != "cuda":
+        return paddle.to_tensor(array)
+    while _uploads and _uploads[0][0].query():
+        _uploads.popleft()
+    # A copy from pageable memory may wait for the stream. One from pinned memory does not, but must outlive the call.
+    pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
+    tensor = pinned.cuda(blocking=False)
+    _uploads.append((paddle.device.current_stream().record_event(), pinned))
+    return tensor
+
+
+_uploads: deque[tuple[paddle.device.Event, Tensor]] = deque()
+
+
+def default_generator() -> Any:
+    """The `core.Generator` that Paddle's random ops draw from on the current device."""
+    kind, _, index = paddle.device.get_device().partition(":")
+    if kind == "cpu":
+        return core.default_cpu_generator()
+    if kind == "gpu":
+        return core.default_cuda_generator(int(index))
+    if kind == "xpu":
+        return core.default_xpu_generator(int(index))
+    return core.default_custom_device_generator(core.CustomPlace(kind, int(index)))
+
+
+def peak_memory_bytes() -> int:
+    """This process's peak so far: resident memory on a CPU, allocated memory on any other device."""
+    if device_kind() == "cpu":
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return paddle.device.max_memory_allocated()
+
+
+def synchronize() -> None:
+    """Block until the device has finished all queued work."""
+    if device_kind() != "cpu":
+        paddle.device.synchronize()

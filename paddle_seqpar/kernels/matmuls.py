@@ -1,0 +1,65 @@
+"""Matrix products for use inside PyLayers: any float dtypes on any device, and no autograd."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor, _C_ops
+
+from .device import has_cuda_op
+from .interface import accumulator_dtype
+from .precision import HALF_DTYPES, cast, widen, without_amp
+
+
+def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """a `[..., k]` (or `[k, m]`, transposed) times b `[k, n]` (or `[n, k]`, transposed), in a's dtype."""
+    return cast(_product(a, b, transpose_a, transpose_b), a.dtype)
+
+
+def fused_linear_supported() -> bool:
+    """Whether this device adds a linear layer's bias inside its matmul."""
+    return has_cuda_op("fused_gemm_epilogue")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fused: bool = False) -> Tensor:
+    """x `[..., in]` times weight `[in, out]` plus bias `[out]`, in x's dtype; in one op if `fused` and supported."""
+    if bias is None:
+        return matmul(x, weight)
+    if fused and x.size and x.dtype == weight.dtype == bias.dtype and fused_linear_supported():
+        return cast(_C_ops.fused_gemm_epilogue(x, weight, bias, False, False, "none")[0], x.dtype)
+    product = _product(x, weight)
+    return cast(product + cast(bias, product.dtype), x.dtype)
+
+
+def weight_grad(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor | None:
+    """The gradient of weight `[in, out]` from x `[..., in]` and dy `[..., out]`, in weight's dtype.
+
+    If the weight has a `main_grad`, the gradient is added there in float32 instead, and the result is None.
+    """
+    x, dy = (t.reshape([-1, t.shape[-1]]) for t in (x, dy))
+    if not hasattr(weight, "main_grad"):
+        return cast(_product(x, dy, transpose_a=True), weight.dtype)
+    total = weight.main_grad
+    if total is None:
+        total = paddle.zeros(weight.shape, accumulator_dtype(weight))
+    weight.main_grad = add_matmul(total, x, dy, transpose_a=True)
+    return None
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """float32 `total` plus the product of a and b. Use the result: `total` may or may not have been overwritten."""
+    if not a.size:
+        return total
+    with without_amp():
+        fits_fused_op = transpose_a and not transpose_b and a.dtype == b.dtype and a.dtype in HALF_DTYPES
+        if fits_fused_op and total.dtype == paddle.float32 and has_cuda_op("fused_linear_param_grad_add"):
+            return _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
+        return total.add_(cast(_product(a, b, transpose_a, transpose_b), total.dtype))
+
+
+def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """The product in the dtype that it was computed in."""
+    a, b = widen(a), widen(b)
+    if a.dtype != b.dtype:
+        dtype = paddle.float64 if paddle.float64 in (a.dtype, b.dtype) else paddle.float32
+        a, b = cast(a, dtype), cast(b, dtype)
+    return paddle.matmul(a, b, transpose_a, transpose_b)

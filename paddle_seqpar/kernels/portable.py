@@ -1,0 +1,190 @@
+"""Attention on one block from plain Paddle ops, a tile at a time: any device and any float dtype."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .device import device_kind, upload
+from .dropout import Dropout
+from .head_groups import HeadGroups
+from .interface import Block, Gradients, KeyValue, State
+from .merge import merge
+from .precision import cast, precise, without_amp
+from .softmax import finite_shift
+
+# Scores in one tile: few enough for a CPU's cache, and enough to hide an accelerator's launch costs.
+_CPU_TILE_ELEMENTS = 2**19
+_ACCELERATOR_TILE_ELEMENTS = 2**25
+_SMALLEST_TILE = 32
+
+
+class PortableKernel:
+    """Computes in float32, or float64 if given it. `tile_size` is a tile's side, and suits the device by default."""
+
+    name = "portable"
+
+    def __init__(self, tile_size: int | None = None) -> None:
+        self._tile_size = tile_size
+
+    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
+        with without_amp():
+            tiles = _Tiles(q, kv, block, self._tile_size)
+            for rows, row_tiles in tiles:
+                queries = _heads_first(q[:, rows]) * block.scale
+                running = State(state.out[:, rows], state.lse[:, :, rows])
+                for tile in row_tiles:
+                    merge(running, tiles.attend(queries, tile))
+                state.out[:, rows], state.lse[:, :, rows] = running.out, running.lse
+
+    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
+        with without_amp():
+            tiles = _Tiles(q, kv, block, self._tile_size)
+            for rows, row_tiles in tiles:
+                queries, douts = _heads_first(q[:, rows]) * block.scale, _heads_first(dout[:, rows])
+                delta = (douts * _heads_first(state.out[:, rows])).sum(-1, keepdim=True)
+                row = _QueryRows(queries, douts, delta, finite_shift(state.lse[:, :, rows]).unsqueeze(-1))
+                for tile in row_tiles:
+                    tiles.add_gradients(row, tile, grads)
+
+
+class _Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    partly_masked: bool
+
+
+class _QueryRows(NamedTuple):
+    """What backward needs of a row of tiles, each `[batch, heads, rows, dim or 1]`."""
+
+    queries: Tensor  # scaled
+    douts: Tensor
+    delta: Tensor  # out . dout
+    lse: Tensor
+
+
+class _Tiles:
+    """The tiles of one block in which some query sees some key. Scores are `[batch, heads, rows, columns]`."""
+
+    def __init__(self, q: Tensor, kv: KeyValue, block: Block, size: int | None) -> None:
+        batch, _, heads, _ = q.shape
+        elements = _CPU_TILE_ELEMENTS if device_kind() == "cpu" else _ACCELERATOR_TILE_ELEMENTS
+        self._size = size or max(_SMALLEST_TILE, math.isqrt(elements // (batch * heads)))
+        self._block = block
+        self._groups = HeadGroups(block, heads)
+        self._k, self._v = (_heads_first(self._groups.spread(x)) for x in kv)
+        self._ranges = block.mask.key_ranges(block.queries, block.keys)
+        self._device_ranges = upload(self._ranges)
+        self._key_places = upload(np.arange(block.keys.size, dtype=np.int32))
+        self._dropout = Dropout(block, batch, heads) if block.dropout else None
+
+    def __iter__(self) -> Iterator[tuple[slice, list[_Tile]]]:
+        for rows in _pieces(0, self._block.queries.size, self._size):
+            first, stop = self._ranges[:, rows, 0], self._ranges[:, rows, 1]
+            if stop.any():
+                tiles = [
+                    _Tile(rows, columns, bool(first.max() > columns.start or stop.min() < columns.stop))
+                    for columns in _pieces(int(first[stop > 0].min()), int(stop.max()), self._size)
+                    if ((first < columns.stop) & (stop > columns.start)).any()
+                ]
+                yield rows, tiles
+
+    def attend(self, queries: Tensor, tile: _Tile) -> State:
+        """Attention over this tile's keys alone."""
+        scores, visible = self._scores(queries, tile)
+        largest = scores.max(-1, keepdim=True)
+        weights = _exp_of_visible(scores, finite_shift(largest), visible)
+        total = weights.sum(-1, keepdim=True).clip(min=1.0)  # under 1 only on a row that sees nothing
+        if self._dropout:
+            weights.multiply_(self._dropout.factors(tile.rows, tile.columns, weights.dtype))
+        out = _per_query_head(weights, self._v[:, :, tile.columns]) / total
+        return State(out.transpose([0, 2, 1, 3]), (largest + total.log()).squeeze(-1))
+
+    def add_gradients(self, row: _QueryRows, tile: _Tile, grads: Gradients) -> None:
+        scores, visible = self._scores(row.queries, tile)
+        probabilities = used = _exp_of_visible(scores, row.lse, visible)
+        dscores = _per_query_head(row.douts, self._v[:, :, tile.columns], transposed=True)
+        if self._dropout:
+            factors = self._dropout.factors(tile.rows, tile.columns, scores.dtype)
+            used, dscores = probabilities * factors, dscores.multiply_(factors)
+        dscores.subtract_(row.delta).multiply_(probabilities)
+        dq = _per_query_head(dscores, self._k[:, :, tile.columns]) * self._block.scale
+        _add_into(grads.dq, tile.rows, dq.transpose([0, 2, 1, 3]))
+        _add_into(grads.dk, tile.columns, self._per_kv_head(dscores, row.queries))
+        _add_into(grads.dv, tile.columns, self._per_kv_head(used, row.douts))
+        if grads.dbias is not None:
+            _add_into(grads.dbias, self._distances(tile), _sum_by_distance(dscores.sum(0)))
+
+    def _scores(self, queries: Tensor, tile: _Tile) -> tuple[Tensor, Tensor | None]:
+        """The scores, -inf where masked, and a tensor that is 0 there and 1 elsewhere if any are."""
+        scores = _per_query_head(queries, self._k[:, :, tile.columns], transposed=True)
+        if self._block.bias is not None:
+            by_distance = cast(self._block.bias[:, self._distances(tile)], scores.dtype)
+            scores.add_(_spread_by_distance(by_distance, *scores.shape[2:]))
+        if not tile.partly_masked:
+            return scores, None
+        ranges, places = self._device_ranges[:, tile.rows], self._key_places[tile.columns]
+        visible = ((places >= ranges[..., :1]) & (places < ranges[..., 1:])).astype(scores.dtype)
+        visible = visible.squeeze(0) if ranges.shape[0] == 1 else visible.unsqueeze(1)
+        return scores.add_(visible.log()), visible
+
+    def _distances(self, tile: _Tile) -> slice:
+        """The entries of the block's bias that this tile reads."""
+        last_query = self._block.queries.size - 1
+        return slice(
+            tile.columns.start - tile.rows.stop + 1 + last_query, tile.columns.stop - tile.rows.start + last_query
+        )
+
+    def _per_kv_head(self, weights: Tensor, values: Tensor) -> Tensor:
+        """weights^T values, summed over the query heads of each key/value head: `[batch, columns, kv heads, dim]`."""
+        kv_heads = self._k.shape[1]
+        product = paddle.matmul(_grouped(weights, kv_heads), _grouped(values, kv_heads), transpose_x=True)
+        return self._groups.collect(product.transpose([0, 2, 1, 3]))
+
+
+def _pieces(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return precise(x).transpose([0, 2, 1, 3]).contiguous()
+
+
+def _grouped(x: Tensor, kv_heads: int) -> Tensor:
+    """x `[batch, heads, rows, n]` with the rows of the heads that share a key/value head stacked."""
+    return x.reshape([x.shape[0], kv_heads, -1, x.shape[-1]])
+
+
+def _per_query_head(x: Tensor, shared: Tensor, transposed: bool = False) -> Tensor:
+    """Each head of x `[batch, heads, rows, n]` times its head of the keys or values `shared`."""
+    return paddle.matmul(_grouped(x, shared.shape[1]), shared, transpose_y=transposed).reshape([*x.shape[:3], -1])
+
+
+def _exp_of_visible(scores: Tensor, shift: Tensor, visible: Tensor | None) -> Tensor:
+    weights = scores.subtract_(shift).exp_()
+    return weights if visible is None else weights.multiply_(visible)  # a CPU's exp(-inf) is tiny, not zero
+
+
+def _add_into(total: Tensor, span: slice, part: Tensor) -> None:
+    total[:, span] = total[:, span] + cast(part, total.dtype)
+
+
+def _spread_by_distance(values: Tensor, rows: int, columns: int) -> Tensor:
+    """`[heads, rows, columns]` whose entry (i, j) is `values[:, j - i + rows - 1]`."""
+    heads, count = values.shape
+    # Read in rows one longer than they were written, each repeat starts one entry later.
+    repeats = values.tile([1, rows + 1])[:, : rows * (count + 1)].reshape([heads, rows, count + 1])
+    return repeats[:, :, :columns].flip(1)
+
+
+def _sum_by_distance(x: Tensor) -> Tensor:
+    """The gradient of `_spread_by_distance`: the sums of the diagonals of x `[heads, rows, columns]`."""
+    heads, rows, columns = x.shape
+    count = rows + columns - 1
+    padded = paddle.concat([x.flip(1), paddle.zeros([heads, rows, rows], x.dtype)], axis=-1)
+    return padded.reshape([heads, -1])[:, : rows * count].reshape([heads, rows, count]).sum(1)

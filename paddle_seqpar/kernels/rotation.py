@@ -1,0 +1,54 @@
+"""The arithmetic of rotary embedding. Its backward is the opposite rotation, so it keeps only the angles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from .precision import cast, precise, without_amp
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """Turn the first r elements of each head of x `[batch, tokens, heads, dim]`, pair by pair.
+
+    cos and sin are float32 `[batch or 1, tokens, r / 2]` and get no gradient. Pair i is elements 2i and 2i + 1 if
+    `interleaved`, and elements i and i + r / 2 if not.
+    """
+    return _Rotate.apply(x, cos.detach(), sin.detach(), interleaved)
+
+
+class _Rotate(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        ctx.interleaved = interleaved
+        with without_amp():
+            return _rotated(x, cos, sin, interleaved)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensor()
+        with without_amp():
+            return _rotated(dout, cos, -sin, ctx.interleaved), None, None
+
+
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    return _rotated_by_plain_ops(x, cos, sin, interleaved)
+
+
+def _rotated_by_plain_ops(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    wide, pairs = precise(x), cos.shape[-1]
+    cos, sin = (cast(table, wide.dtype).unsqueeze(2) for table in (cos, sin))
+    if interleaved:
+        first, second = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
+    else:
+        first, second = wide[..., :pairs], wide[..., pairs : 2 * pairs]
+    parts = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        parts = [paddle.stack(parts, axis=-1).flatten(-2)]
+    if 2 * pairs < x.shape[-1]:
+        parts.append(wide[..., 2 * pairs :])
+    return cast(parts[0] if len(parts) == 1 else paddle.concat(parts, axis=-1), x.dtype)
