@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 _PUBLIC_NAMES: dict[str, tuple[str, ...]] = {
     "comm": ("CommunicationError", "init_fleet", "prepare_fleet"),
+    "offload": ("DeviceStore", "DiskStore", "HostStore", "Store"),
     "spec.errors": ("StorageError", "UsageError"),
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}

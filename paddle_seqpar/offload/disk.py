@@ -1,0 +1,128 @@
+"""The store on disk. It reads and writes rather than maps, so that stored tensors stop being resident."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import tempfile
+import weakref
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from paddle import Tensor
+
+from . import transfers
+from .scratch_file import ScratchFile
+from .store import Fetch, Slot, Store, byte_count
+
+# `put` waits while more than this is on its way to disk, though one tensor of any size may be.
+PENDING_BYTES = 8 * 2**20
+
+
+class DiskStore(Store):
+    """Keeps tensors in a nameless file in `directory`, by default the system's temporary folder ($TMPDIR).
+
+    A worker thread writes and prefetches. Stores in one folder share the file and the thread, which last as long as
+    any of them or of their tickets. A failed write raises StorageError from a later `put`, or from its own `get`.
+    """
+
+    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
+        super().__init__()
+        self.directory = Path(os.path.abspath(os.path.expanduser(directory or tempfile.gettempdir())))
+        key = (os.getpid(), self.directory)
+        self._disk = _open_disks[key] = _open_disks.get(key) or _Disk(self.directory)
+
+    def _keep(self, tensor: Tensor) -> Slot:
+        return _OnDisk(tensor, self._disk)
+
+
+class _Write:
+    """A tensor on its way into the file. `source` is dropped once it is there."""
+
+    def __init__(self, source: transfers.HostCopy, nbytes: int) -> None:
+        self.source: transfers.HostCopy | None = source
+        self.nbytes = nbytes
+        self.abandoned = False
+
+    def run(self, file: ScratchFile, offset: int) -> None:
+        source = self.source
+        if source is not None:
+            source.wait()
+            file.write(_bytes_of(source.tensor), offset)
+        self.source = None
+
+    def abandon(self, file: ScratchFile, offset: int) -> None:
+        self.source, self.abandoned = None, True
+        file.release(offset, self.nbytes)
+
+
+class _Disk:
+    """A file and its one worker. Jobs run in order, so freed space can be handed out while a job on it is queued."""
+
+    def __init__(self, directory: Path) -> None:
+        self.file = ScratchFile(directory)
+        self.worker = ThreadPoolExecutor(1, thread_name_prefix="paddle_seqpar-disk")
+        self._pending: deque[tuple[_Write, Future[None]]] = deque()
+
+    def make_room(self, nbytes: int) -> None:
+        """Wait until `nbytes` more may be pending, and report any write that failed."""
+        while self._pending and (
+            self._pending[0][1].done() or nbytes + sum(write.nbytes for write, _ in self._pending) > PENDING_BYTES
+        ):
+            write, done = self._pending.popleft()
+            error = done.exception()
+            if error and not write.abandoned:
+                raise error
+
+    def start(self, write: _Write, offset: int) -> Future[None]:
+        done = self.worker.submit(write.run, self.file, offset)
+        self._pending.append((write, done))
+        return done
+
+
+_open_disks: weakref.WeakValueDictionary[tuple[int, Path], _Disk] = weakref.WeakValueDictionary()
+
+
+class _OnDisk:
+    def __init__(self, tensor: Tensor, disk: _Disk) -> None:
+        self._disk, self._link = disk, transfers.link_of(tensor)
+        self._shape, self._dtype = list(tensor.shape), tensor.dtype
+        nbytes = byte_count(tensor)
+        disk.make_room(nbytes)
+        self._write = _Write(self._link.to_host(tensor), nbytes)
+        self._offset = disk.file.reserve(nbytes)
+        self._written = disk.start(self._write, self._offset)
+        weakref.finalize(self, self._write.abandon, disk.file, self._offset).atexit = False
+
+    def start_fetch(self) -> Fetch:
+        return self._from_memory() or self._start_read()
+
+    def fetch_now(self) -> Tensor:
+        fetch = self._from_memory()
+        if fetch is None:  # on this thread, so as not to queue behind writes
+            fetch = self._link.to_device(_read(self._disk.file, self._offset, self._buffer()))
+        return fetch()
+
+    def _from_memory(self) -> Fetch | None:
+        if self._written.done():
+            self._written.result()
+        source = self._write.source
+        return None if source is None else self._link.to_device(source.tensor)
+
+    def _start_read(self) -> Fetch:
+        read, link = self._disk.worker.submit(_read, self._disk.file, self._offset, self._buffer()), self._link
+        return lambda: link.to_device(read.result())()
+
+    def _buffer(self) -> Tensor:
+        return self._link.host_buffer(self._shape, self._dtype)
+
+
+def _read(file: ScratchFile, offset: int, host: Tensor) -> Tensor:
+    file.read_into(_bytes_of(host), offset)
+    return host
+
+
+def _bytes_of(host: Tensor) -> memoryview:
+    """The memory of a contiguous host tensor, which the caller keeps alive."""
+    return memoryview((ctypes.c_char * byte_count(host)).from_address(host.data_ptr())).cast("B")

@@ -1,0 +1,107 @@
+"""What every store offers, and the store that moves nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Protocol
+
+from paddle import Tensor
+
+Fetch = Callable[[], Tensor]  # waits for a copy that has been started, and gives it
+
+
+def byte_count(tensor: Tensor) -> int:
+    return int(tensor.size) * tensor.element_size()
+
+
+class Slot(Protocol):
+    """One tensor in its home. Dropping the slot frees it, and dropping a fetch abandons that."""
+
+    def start_fetch(self) -> Fetch: ...
+
+    def fetch_now(self) -> Tensor: ...
+
+
+class Ticket:
+    """The claim on one stored tensor. It frees the tensor when it is garbage collected."""
+
+    def __init__(self, slot: Slot, nbytes: int, ledger: dict[int, int]) -> None:
+        self._slot: Slot | None = slot
+        self._fetch: Fetch | None = None
+        self._ledger = ledger
+        ledger[id(self)] = nbytes
+
+    def prefetch(self) -> None:
+        """Start bringing the tensor back, unless that has begun. Call it before the work that it should overlap."""
+        if self._fetch is None:
+            self._fetch = self._live_slot().start_fetch()
+
+    def get(self) -> Tensor:
+        """The tensor, contiguous and outside autograd. It stays stored, so do not write into it."""
+        fetch, self._fetch = self._fetch or self._live_slot().fetch_now, None
+        return fetch().detach()
+
+    def take(self) -> Tensor:
+        """`get`, then `free`. You may write into the result, but it can share memory with what was put or got."""
+        tensor = self.get()
+        self.free()
+        return tensor
+
+    def free(self) -> None:
+        """Give up the stored tensor. Freeing it again does nothing."""
+        self._fetch = self._slot = None
+        self._ledger.pop(id(self), None)
+
+    def __del__(self) -> None:
+        self.free()
+
+    def _live_slot(self) -> Slot:
+        if self._slot is None:
+            raise RuntimeError("this ticket has been taken or freed; use get() for a tensor that is needed again")
+        return self._slot
+
+
+class Store(ABC):
+    """Keeps tensors until they are needed again. `len(store)` and `store.nbytes` count those not yet freed."""
+
+    def __init__(self) -> None:
+        self._ledger: dict[int, int] = {}
+
+    def put(self, tensor: Tensor) -> Ticket:
+        """Start storing a tensor of any shape, strides and dtype. You may drop it at once, but not write into it."""
+        tensor = tensor.detach().contiguous()
+        nbytes = byte_count(tensor)
+        return Ticket(self._keep(tensor) if nbytes else InPlace(tensor), nbytes, self._ledger)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._ledger.copy().values())  # a collection may free tickets at any moment
+
+    def __len__(self) -> int:
+        return len(self._ledger)
+
+    def __bool__(self) -> bool:
+        return True  # so that `if offload:` holds for a store that is still empty
+
+    @abstractmethod
+    def _keep(self, tensor: Tensor) -> Slot:
+        """Start moving a contiguous tensor, which is not empty, to this store's home."""
+
+
+class DeviceStore(Store):
+    """Leaves tensors where they are."""
+
+    def _keep(self, tensor: Tensor) -> Slot:
+        return InPlace(tensor)
+
+
+class InPlace:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def start_fetch(self) -> Fetch:
+        return self.fetch_now
+
+    def fetch_now(self) -> Tensor:
+        return self._tensor

@@ -1,0 +1,92 @@
+"""Copies between a tensor's device and the host. On a GPU they run beside compute, through pinned memory."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor, _C_ops
+from paddle.incubate.tensor import manipulation
+
+from .store import Fetch
+
+
+class HostCopy(NamedTuple):
+    tensor: Tensor  # `to_device` may be given it at once
+    wait: Callable[[], object]  # after this the host may read it
+
+
+def link_of(tensor: Tensor) -> Link:
+    """The way between this tensor's device and the host."""
+    place = tensor.place
+    return _gpu_link(place.gpu_device_id()) if place.is_gpu_place() else Link(place)
+
+
+class Link:
+    """Blocking copies, for any device. Memory that is already the host's is not copied."""
+
+    def __init__(self, place: Any) -> None:
+        self._place = place
+        self.is_host = place is not None and (place.is_cpu_place() or place.is_cuda_pinned_place())
+
+    def to_host(self, tensor: Tensor) -> HostCopy:
+        return HostCopy(tensor if self.is_host else tensor.cpu(), lambda: None)
+
+    def to_device(self, host: Tensor) -> Fetch:
+        tensor = host if self.is_host else host._copy_to(self._place, True)
+        return lambda: tensor
+
+    def host_buffer(self, shape: list[int], dtype: paddle.dtype) -> Tensor:
+        """Uninitialised memory that `to_device` can be given."""
+        return _C_ops.empty(shape, dtype, paddle.CPUPlace())
+
+
+class GpuLink(Link):
+    """All copies share one stream, so they run in order: a reload needs no wait for its offload."""
+
+    def __init__(self) -> None:
+        super().__init__(None)
+        self._loader = manipulation.create_async_load()
+        # Paddle does not keep pinned memory alive for the copies that use it.
+        self._in_flight: deque[tuple[Any, Tensor]] = deque()
+
+    def to_host(self, tensor: Tensor) -> HostCopy:
+        host, task = manipulation.async_offload(tensor, self._loader)
+        self._hold(task, host)
+        return HostCopy(host, task.cpu_wait)
+
+    def to_device(self, host: Tensor) -> Fetch:
+        tensor, task = manipulation.async_reload(host, self._loader)
+        self._hold(task, host)
+        return _Reload(tensor, task)
+
+    def host_buffer(self, shape: list[int], dtype: paddle.dtype) -> Tensor:
+        return super().host_buffer(shape, dtype).pin_memory()
+
+    def _hold(self, task: Any, host: Tensor) -> None:
+        while self._in_flight and self._in_flight[0][0].is_completed():
+            self._in_flight.popleft()
+        self._in_flight.append((task, host))
+
+
+class _Reload:
+    def __init__(self, tensor: Tensor, task: Any) -> None:
+        self._tensor, self._task = tensor, task
+
+    def __call__(self) -> Tensor:
+        task, self._task = self._task, None
+        if task is not None:
+            task.cuda_wait()
+        return self._tensor
+
+    def __del__(self) -> None:
+        self()  # or compute could be given this memory while an unused prefetch still writes to it
+
+
+@cache
+def _gpu_link(device: int) -> GpuLink:
+    """One for each GPU, because each owns a stream and outlives the copies in flight."""
+    return GpuLink()
