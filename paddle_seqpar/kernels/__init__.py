@@ -9,6 +9,8 @@ from .norms import layer_norm, rms_norm
 from .precision import cast, precise, widen, without_amp
 from .rotation import rotate
 from .softmax import row_logsumexp, softmax_grad
+from .tuning import tune_process
+from .verify import kernel_tolerance, verify_kernel
 
 __all__ = [
     "KERNEL_NAMES",
@@ -26,6 +28,7 @@ __all__ = [
     "fused_linear_supported",
     "gated",
     "kernel_obstacle",
+    "kernel_tolerance",
     "layer_norm",
     "linear",
     "matmul",
@@ -36,7 +39,9 @@ __all__ = [
     "row_logsumexp",
     "softmax_grad",
     "synchronize",
+    "tune_process",
     "upload",
+    "verify_kernel",
     "weight_grad",
     "widen",
     "without_amp",

@@ -9,6 +9,7 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from ..spec.errors import UsageError
+from .native import tokenwise as native
 from .precision import cast, widen, without_amp
 
 
@@ -45,15 +46,15 @@ class _Activate(PyLayer):
     @staticmethod
     def forward(ctx: Any, x: Tensor, name: str) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.activation = _ACTIVATIONS[name]
+        ctx.activation_name = name
         with without_amp():
-            return cast(ctx.activation.value(widen(x)), x.dtype)
+            return cast(_value(widen(x), name), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Tensor:
         (x,) = ctx.saved_tensor()
         with without_amp():
-            return cast(ctx.activation.gradient(widen(x), widen(dout)), x.dtype)
+            return cast(_gradient(widen(x), widen(dout), ctx.activation_name), x.dtype)
 
 
 class _Gated(PyLayer):
@@ -72,13 +73,27 @@ class _Gated(PyLayer):
         return tuple(None if frozen else cast(g, gate.dtype) for g, frozen in zip(gradients, ctx.frozen))
 
 
+def _value(x: Tensor, name: str) -> Tensor:
+    return native.activate(x, None, name) if native.takes(x) else _ACTIVATIONS[name].value(x)
+
+
+def _gradient(x: Tensor, dout: Tensor, name: str) -> Tensor:
+    if native.takes(x, dout):
+        return native.activate_grad(x, None, dout, name)[0]
+    return _ACTIVATIONS[name].gradient(x, dout)
+
+
 def _gated_value(gate: Tensor, up: Tensor, name: str) -> Tensor:
+    if native.takes(gate, up):
+        return native.activate(gate, up, name)
     if name == "silu":
         return _C_ops.swiglu(gate, up)
     return _ACTIVATIONS[name].value(gate) * up
 
 
-def _gated_gradients(gate: Tensor, up: Tensor, dout: Tensor, name: str) -> tuple[Tensor, Tensor]:
+def _gated_gradients(gate: Tensor, up: Tensor, dout: Tensor, name: str) -> tuple[Tensor, Tensor | None]:
+    if native.takes(gate, up, dout):
+        return native.activate_grad(gate, up, dout, name)
     if name == "silu":
         return _C_ops.swiglu_grad(gate, up, dout)
     activation = _ACTIVATIONS[name]

@@ -9,14 +9,14 @@ from functools import cache
 import paddle
 
 from ..spec.errors import UsageError
-from . import native
+from . import cuda, native
 from .device import device_kind
+from .fast_paths import KERNEL_VARIABLE
 from .interface import AttentionKernel
 from .native.attention import MAX_HEAD_DIM
 from .portable import PortableKernel
 
 KERNEL_NAMES = ("cuda", "native", "portable")
-KERNEL_VARIABLE = "PADDLE_SEQPAR_KERNEL"
 _FASTEST = {"cuda": "cuda", "cpu": "native"}
 
 logger = logging.getLogger("paddle_seqpar")
@@ -43,6 +43,10 @@ def attention_kernel(
         level = logging.INFO if dtype == paddle.float64 else logging.WARNING
         _log_once(level, f"Attention runs on the portable kernel, which is several times slower, because {obstacle}")
         return PortableKernel()
+    if name == "cuda":
+        kernel = cuda.fastest_kernel(dtype, head_dim, dropout=dropout)
+        _log_once(logging.INFO, f"Attention runs on the cuda kernel (FlashAttention-{kernel.version})")
+        return kernel
     _log_once(logging.INFO, f"Attention runs on the {name} kernel")
     if name == "native":
         return native.NativeKernel()
@@ -58,7 +62,7 @@ def kernel_obstacle(
     if name != _FASTEST.get(device_kind()):
         return f"it does not run on this device ({device_kind()})"
     if name == "cuda":
-        return "it is not written yet"
+        return cuda.obstacle(dtype, head_dim, bias=bias, dropout=dropout)
     if dtype == paddle.float64:
         return "the native kernel computes in float32 and the inputs are float64"
     if head_dim > MAX_HEAD_DIM:

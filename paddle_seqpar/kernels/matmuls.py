@@ -6,6 +6,7 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from .device import has_cuda_op
+from .fast_paths import blas_product, blas_takes
 from .interface import accumulator_dtype
 from .precision import HALF_DTYPES, cast, widen, without_amp
 
@@ -62,4 +63,6 @@ def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool 
     if a.dtype != b.dtype:
         dtype = paddle.float64 if paddle.float64 in (a.dtype, b.dtype) else paddle.float32
         a, b = cast(a, dtype), cast(b, dtype)
+    if blas_takes(a, b, transpose_a):
+        return blas_product(a, b, transpose_a, transpose_b)
     return paddle.matmul(a, b, transpose_a, transpose_b)

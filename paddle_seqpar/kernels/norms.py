@@ -9,14 +9,14 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from .device import device_kind, has_cuda_op
+from .native import tokenwise as native
 from .precision import HALF_DTYPES, cast, precise, without_amp
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x `[..., hidden]` over its root mean square, times weight `[hidden]`, in x's dtype."""
-    if x.dtype == weight.dtype != paddle.float64 and x.size and has_cuda_op("fused_rms_norm_ext"):
-        with without_amp():
-            return _C_ops.fused_rms_norm_ext(x.reshape([-1, x.shape[-1]]), weight, eps)[0].reshape(x.shape)
+    if x.dtype != paddle.float64 and x.size and has_cuda_op("fused_rms_norm_ext"):
+        return _CudaRmsNorm.apply(x, weight, eps)
     return _Norm.apply(x, weight, None, eps, False)
 
 
@@ -24,14 +24,44 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Te
     """x `[..., hidden]` at mean 0 and variance 1, times weight `[hidden]`, plus bias `[hidden]`, in x's dtype."""
     # Paddle's CPU kernel has no half precision, and its input gradient is wrong when the weight is frozen.
     has_kernel = device_kind() == "cuda" or (x.dtype not in HALF_DTYPES and not weight.stop_gradient)
-    if has_kernel and x.size and x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype):
+    dtypes_agree = x.dtype == weight.dtype and (bias is None or bias.dtype == x.dtype)
+    if has_kernel and x.size and dtypes_agree and eps < 1e-3 and not native.takes(x):  # it refuses a larger eps
         with without_amp():
             return paddle.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
     return _Norm.apply(x, weight, bias, eps, True)
 
 
+class _CudaRmsNorm(PyLayer):
+    """Paddle's fused op. Its kernels take only bfloat16 or float32, and always write a gradient for x."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        with without_amp():
+            out, inverse_rms = _C_ops.fused_rms_norm_ext(*_CudaRmsNorm.operands(x, weight), eps)
+        ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.eps, ctx.frozen = eps, (x.stop_gradient, weight.stop_gradient)
+        return cast(out, x.dtype).reshape(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, inverse_rms = ctx.saved_tensor()
+        rows, scale = _CudaRmsNorm.operands(x, weight)
+        with without_amp():
+            dout = cast(dout, rows.dtype).reshape(rows.shape)
+            gradients = _C_ops.fused_rms_norm_ext_grad(rows, scale, inverse_rms, dout, ctx.eps)
+        return tuple(
+            None if frozen else cast(gradient, of.dtype).reshape(of.shape)
+            for gradient, of, frozen in zip(gradients, (x, weight), ctx.frozen)
+        )
+
+    @staticmethod
+    def operands(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        dtype = paddle.bfloat16 if x.dtype == weight.dtype == paddle.bfloat16 else paddle.float32
+        return cast(x, dtype).reshape([-1, x.shape[-1]]), cast(weight, dtype)
+
+
 class _Norm(PyLayer):
-    """Either norm from plain ops, in float32 or better."""
+    """Either norm, in float32 or better."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
@@ -39,28 +69,38 @@ class _Norm(PyLayer):
         ctx.eps, ctx.centred = eps, centred
         ctx.gradient_dtypes = [None if t.stop_gradient else t.dtype for t in (x, weight, bias) if t is not None]
         with without_amp():
-            out, _ = _normalised(x, eps, centred)
-            out = out * cast(weight, out.dtype)
-            return cast(out if bias is None else out + cast(bias, out.dtype), x.dtype)
+            return cast(_value(precise(x), weight, bias, eps, centred), x.dtype)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensor()
         with without_amp():
-            unit, inverse_rms = _normalised(x, ctx.eps, ctx.centred)
-            dout = precise(dout)
-            dunit = dout * cast(weight, dout.dtype)
-            dx = (dunit - unit * (dunit * unit).mean(-1, keepdim=True)) * inverse_rms
-            if ctx.centred:
-                dx = dx - dx.mean(-1, keepdim=True)
-            gradients = [dx, _sum_over_tokens(dout * unit)]
-            if len(ctx.gradient_dtypes) == 3:
-                gradients.append(_sum_over_tokens(dout))
+            gradients = _gradients(precise(x), weight, precise(dout), ctx.eps, ctx.centred)
         return tuple(None if dtype is None else cast(g, dtype) for g, dtype in zip(gradients, ctx.gradient_dtypes))
 
 
+def _value(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
+    weight, bias = cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype)
+    if native.takes(x):
+        return native.norm(x, weight, bias, eps, centred)
+    out = _normalised(x, eps, centred)[0] * weight
+    return out if bias is None else out + bias
+
+
+def _gradients(x: Tensor, weight: Tensor, dout: Tensor, eps: float, centred: bool) -> list[Tensor]:
+    """Of x, the weight and, if `centred`, the bias."""
+    weight = cast(weight, x.dtype)
+    if native.takes(x, dout):
+        return native.norm_grad(x, weight, dout, eps, centred)
+    unit, inverse_rms = _normalised(x, eps, centred)
+    dunit = dout * weight
+    dx = (dunit - unit * (dunit * unit).mean(-1, keepdim=True)) * inverse_rms
+    if not centred:
+        return [dx, _sum_over_tokens(dout * unit)]
+    return [dx - dx.mean(-1, keepdim=True), _sum_over_tokens(dout * unit), _sum_over_tokens(dout)]
+
+
 def _normalised(x: Tensor, eps: float, centred: bool) -> tuple[Tensor, Tensor]:
-    x = precise(x)
     if centred:
         x = x - x.mean(-1, keepdim=True)
     inverse_rms = ((x * x).mean(-1, keepdim=True) + eps).rsqrt()

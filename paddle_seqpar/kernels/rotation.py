@@ -8,7 +8,8 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from .precision import cast, precise, without_amp
+from .native import tokenwise as native
+from .precision import cast, precise, widen, without_amp
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
@@ -36,7 +37,10 @@ class _Rotate(PyLayer):
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    return _rotated_by_plain_ops(x, cos, sin, interleaved)
+    wide = widen(x)
+    if native.takes(wide, cos, sin):
+        return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
+    return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
 
 
 def _rotated_by_plain_ops(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

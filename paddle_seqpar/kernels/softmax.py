@@ -6,7 +6,8 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from .interface import accumulator_dtype
-from .precision import cast, precise, without_amp
+from .native import tokenwise as native
+from .precision import cast, precise, widen, without_amp
 
 
 def finite_shift(largest: Tensor) -> Tensor:
@@ -20,6 +21,9 @@ def row_logsumexp(logits: Tensor, valid_columns: int) -> Tensor:
     if valid_columns <= 0 or not rows:
         return paddle.full([rows], float("-inf"), accumulator_dtype(logits))
     with without_amp():
+        logits = widen(logits)
+        if native.takes(logits):
+            return native.row_logsumexp(logits, valid_columns)
         valid = precise(logits if valid_columns >= columns else logits[:, :valid_columns])
         largest = valid.max(-1)
         return (valid - finite_shift(largest).unsqueeze(-1)).exp_().sum(-1).log() + largest
@@ -36,6 +40,8 @@ def softmax_grad(logits: Tensor, valid_columns: int, lse: Tensor, labels: Tensor
         return paddle.zeros_like(logits)
     with without_amp():
         grad = precise(logits.detach().contiguous())
+        if native.takes(grad, lse, weights):
+            return cast(native.softmax_grad(grad, valid_columns, lse, labels, weights), logits.dtype)
         grad.subtract_(cast(lse, grad.dtype).unsqueeze(-1)).exp_()
         if valid_columns < columns:
             grad[:, valid_columns:] = 0

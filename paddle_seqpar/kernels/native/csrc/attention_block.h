@@ -11,13 +11,9 @@
 #include "multiply.h"
 #include "threads.h"
 
-#ifndef QT
-#define QT 128
-#define KT 96
-#endif
 constexpr Index kMaxDim = 256;
-constexpr Index kQueryTile = QT;
-constexpr Index kKeyTile = KT;
+constexpr Index kQueryTile = 128;
+constexpr Index kKeyTile = 96;
 constexpr Index kSlabTiles = ceil_div(2048, kKeyTile);  // key tiles that a thread holds packed at once
 constexpr Index kPanels = kQueryTile / kPanel;
 constexpr Index kRowsAhead = 6;  // prefetch distance

@@ -2,8 +2,12 @@
 // instruction can reach code that a narrower processor runs.
 #include <new>
 
+#include "activations.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
+#include "norms.h"
+#include "rotation.h"
+#include "softmax.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -20,6 +24,12 @@
 
 OPERATION(seqpar_attention_forward, Attention, attend_forward)
 OPERATION(seqpar_attention_backward, Attention, attend_backward)
+OPERATION(seqpar_activate, Activation, activate)
+OPERATION(seqpar_norm_forward, Norm, norm_forward)
+OPERATION(seqpar_norm_backward, Norm, norm_backward)
+OPERATION(seqpar_rotate, Rotation, rotate)
+OPERATION(seqpar_row_logsumexp, Softmax, row_logsumexp)
+OPERATION(seqpar_softmax_grad, Softmax, softmax_grad)
 
 // Raise this and INTERFACE_VERSION in library.py with every change to an operation's arguments.
 EXPORT int seqpar_interface_version() { return 1; }
