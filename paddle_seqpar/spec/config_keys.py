@@ -79,6 +79,7 @@ class DataKeys(Settings):
     split: Numbers = key((), "shares of train_dataset_path for training, evaluation and neither, like 98,2,0")
     max_seq_len: Count = key(4096, "tokens in a whole sequence, over all ranks")
     packing: bool = key(True, "put several short documents in one sequence, kept apart in attention")
+    chat_template: UserPath | None = key(None, "a Jinja file that lays out messages; unset: the tokenizer's")
     data_cache_dir: UserPath | None = key(None, "where tokenized data is kept; unset: ~/.cache/paddle_seqpar")
 
 

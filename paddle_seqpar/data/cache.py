@@ -1,0 +1,66 @@
+"""Work on data that is done once, and shared by all ranks and later runs."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..spec.config import Config
+from ..spec.errors import StorageError
+
+_VERSION = 1
+
+
+def cache_root(config: Config) -> Path:
+    return config.data_cache_dir or Path(os.environ.get("PADDLE_SEQPAR_CACHE") or "~/.cache/paddle_seqpar").expanduser()
+
+
+@contextmanager
+def cached(root: Path, identity: Any, inputs: Sequence[Path], build: Callable[[Path], None]) -> Iterator[Path]:
+    """The locked folder that `build` filled for `identity`. It is filled again when one of `inputs` has changed.
+
+    Open its files inside the block: another run may replace them afterwards, which does not affect mapped ones.
+    """
+    folder = root / _digest([_VERSION, identity])
+    stamp = folder / "stamp"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / "lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            state = _state(inputs)
+            if not stamp.exists() or stamp.read_text() != state + _state(_contents(folder)):
+                _clear(folder)
+                try:
+                    build(folder)
+                except BaseException:
+                    _clear(folder)
+                    raise
+                stamp.write_text(state + _state(_contents(folder)))
+            yield folder
+    except OSError as error:
+        cause = error.strerror or error
+        raise StorageError(f"cannot keep tokenized data in {root}: {cause}; set data_cache_dir elsewhere") from None
+
+
+def _contents(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.name not in ("lock", "stamp"))
+
+
+def _clear(folder: Path) -> None:
+    for file in (folder / "stamp", *_contents(folder)):
+        file.unlink(missing_ok=True)
+
+
+def _state(files: Sequence[Path]) -> str:
+    stats = ((str(file.resolve()), file.stat()) for file in files)
+    return _digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
