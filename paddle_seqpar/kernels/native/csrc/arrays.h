@@ -54,13 +54,12 @@ constexpr Index pitch_for(Index width) { return (ceil_div(width, kLineFloats) | 
 // Uninitialised floats that start on a cache line.
 class Scratch {
   public:
-    explicit Scratch(Index count) : memory_(new float[count + kLineFloats]) {
-        const std::uintptr_t past_line = reinterpret_cast<std::uintptr_t>(memory_.get()) / 4 % kLineFloats;
-        start_ = memory_.get() + kLineFloats - past_line;
-    }
-    operator float*() const { return start_; }
+    explicit Scratch(Index count) : lines_(new Line[ceil_div(count, kLineFloats)]) {}
+    operator float*() const { return reinterpret_cast<float*>(lines_.get()); }
 
   private:
-    std::unique_ptr<float[]> memory_;
-    float* start_;
+    struct alignas(4 * kLineFloats) Line {
+        float values[kLineFloats];
+    };
+    std::unique_ptr<Line[]> lines_;
 };

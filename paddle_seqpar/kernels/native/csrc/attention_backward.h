@@ -6,10 +6,20 @@
 class BackwardWorker {
   public:
     explicit BackwardWorker(const Attention& block)
-        : block_(block), width_(round_up(block.dim, kLanes)), pitch_(pitch_for(block.dim)),
-          slab_(block), dk_(block), dv_(block), scores_(block), dropout_(block), dout_(block.dim), dq_(block.dim),
-          q_rows_(kQueryTile * pitch_), dout_rows_(kQueryTile * pitch_),
-          weights_(kKeyTile * kTilePitch), dscores_(kKeyTile * kTilePitch) {
+        : block_(block),
+          width_(round_up(block.dim, kLanes)),
+          pitch_(pitch_for(block.dim)),
+          slab_(block),
+          dk_(block),
+          dv_(block),
+          scores_(block),
+          dropout_(block),
+          dout_(block.dim),
+          dq_(block.dim),
+          q_rows_(kQueryTile * pitch_),
+          dout_rows_(kQueryTile * pitch_),
+          weights_(kKeyTile * kTilePitch),
+          dscores_(kKeyTile * kTilePitch) {
         std::fill_n(&q_rows_[0], kQueryTile * pitch_, 0.f);
         std::fill_n(&dout_rows_[0], kQueryTile * pitch_, 0.f);
     }
@@ -67,9 +77,10 @@ class BackwardWorker {
     void differentiate(const QueryTile& tile, Index panel, Index slot, Range tile_keys) {
         Matrix weights{weights_ + panel * kPanel, kTilePitch}, dscores{dscores_ + panel * kPanel, kTilePitch};
         const Range keys = tile_keys & tile.seen_by_any[panel];
-        if (keys.size() < tile_keys.size()) {
+        if (keys.size() < tile_keys.size()) {  // a neighbouring panel may see the keys that this one skips
             for (Index key = 0; key < tile_keys.size(); key++) {
-                UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(weights[key] + i, Vec{}), store(dscores[key] + i, Vec{});
+                UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(weights[key] + i, Vec{});
+                UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(dscores[key] + i, Vec{});
             }
         }
         if (keys.empty()) return;
@@ -105,14 +116,16 @@ class BackwardWorker {
             const Range strip = Range{first, first + kStrip} & keys;
             Range readers;
             for (Index panel = 0; panel < tile.panels(); panel++) {
-                if (!(tile.seen_by_any[panel] & strip).empty()) readers = readers | Range{panel * kPanel, (panel + 1) * kPanel};
+                if ((tile.seen_by_any[panel] & strip).empty()) continue;
+                readers = readers | Range{panel * kPanel, (panel + 1) * kPanel};
             }
             readers = readers & Range{0, tile.queries.size()};
             if (readers.empty()) continue;
             const auto add = [&](float* by_key, float* by_query, const SlabRows& sums) {
                 const Matrix left = Matrix{by_key, kTilePitch}.from(first - keys.first, readers.first);
                 const Matrix right = Matrix{by_query, pitch_}.from(readers.first);
-                multiply<Left::kPlain>(left, right, sums.from(slot, first), strip.size(), width_, readers.size(), Result::kAdd);
+                multiply<Left::kPlain>(left, right, sums.from(slot, first), strip.size(), width_, readers.size(),
+                                       Result::kAdd);
             };
             add(weights_, dout_rows_, dv_);
             add(dscores_, q_rows_, dk_);
@@ -153,7 +166,8 @@ class BackwardWorker {
         for (Index slot = 0; slot < slab_.count; slot++) {
             for (Index key = slab_.tiles[slot].first; key < slab_.tiles[slot].stop; key++) {
                 const Index offset = block_.key_offset(share.row, key, share.kv_head);
-                const Index ahead = block_.key_offset(share.row, std::min(key + kRowsAhead, block_.keys - 1), share.kv_head);
+                const Index ahead =
+                    block_.key_offset(share.row, std::min(key + kRowsAhead, block_.keys - 1), share.kv_head);
                 prefetch(block_.dk + ahead, block_.dim);
                 prefetch(block_.dv + ahead, block_.dim);
                 const float *dk = dk_.from(slot, key)[0], *dv = dv_.from(slot, key)[0];

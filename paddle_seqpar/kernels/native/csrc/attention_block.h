@@ -29,8 +29,12 @@ struct Attention {
     std::uint64_t dropout_key;
     double dropout, scale;
 
-    Index query_offset(Index row, Index query, Index head) const { return ((row * queries + query) * heads + head) * dim; }
-    Index key_offset(Index row, Index key, Index kv_head) const { return ((row * keys + key) * kv_heads + kv_head) * dim; }
+    Index query_offset(Index row, Index query, Index head) const {
+        return ((row * queries + query) * heads + head) * dim;
+    }
+    Index key_offset(Index row, Index key, Index kv_head) const {
+        return ((row * keys + key) * kv_heads + kv_head) * dim;
+    }
     Index lse_offset(Index row, Index query, Index head) const { return (row * heads + head) * queries + query; }
     Index distances() const { return queries + keys - 1; }
     Index first_head_of(Index kv_head) const {
@@ -68,7 +72,8 @@ inline Index threads_for(const Attention& block, Index allowed) {
 
 // Which keys a tile's queries see.
 struct QueryTile {
-    Range queries, seen;                    // seen: by any query
+    Range queries;
+    Range seen;                                        // by any query
     Range seen_by_any[kPanels], seen_by_all[kPanels];  // for each panel
     std::int32_t first[kQueryTile], stop[kQueryTile];
 

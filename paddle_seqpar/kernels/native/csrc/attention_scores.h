@@ -99,7 +99,7 @@ class Scores {
             const Ints stop = load<Ints>(tile_->stop + panel * kPanel + i);
             for (std::int32_t key = keys.first; key < keys.stop; key++) {
                 float* at = to[key - keys.first] + i;
-                store(at, (key >= first) & (key < stop) ? load(at) : splat(-kInfinity));
+                store(at, ((key >= first) & (key < stop)) ? load(at) : splat(-kInfinity));
             }
         }
     }

@@ -1,0 +1,84 @@
+// Runs every native operation on buffers of exactly the right, awkward sizes, for the sanitizers to watch.
+#include <cstdio>
+#include <random>
+
+#include "library.cpp"
+
+static std::mt19937 generator;
+using Floats = std::vector<float>;
+
+static Index draw(Index low, Index high) { return low + generator() % (high - low + 1); }
+
+static Floats noise(Index count) {
+    Floats values(count);
+    for (float& value : values) value = draw(-1000, 1000) / 1000.f;
+    return values;
+}
+
+struct AnyType {
+    Type type = static_cast<Type>(draw(0, 2));
+    Floats wide;
+    std::vector<std::uint16_t> narrow;
+
+    explicit AnyType(Index count) {
+        if (type == Type::kFloat32) wide = noise(count);
+        if (type != Type::kFloat32) narrow.assign(count, 0x3c00);
+    }
+    Input input() const { return {wide.empty() ? static_cast<const void*>(narrow.data()) : wide.data(), type}; }
+};
+
+static int attention(Index queries, Index keys, Index dim) {
+    Attention a{};
+    a.batch = draw(1, 2), a.queries = queries, a.keys = keys, a.dim = dim;
+    a.heads = draw(1, 3), a.first_head = draw(0, 3), a.group_size = draw(1, 3), a.range_rows = draw(1, a.batch);
+    a.kv_heads = (a.first_head + a.heads - 1) / a.group_size - a.first_head / a.group_size + 1;
+    a.first_query_place = a.first_key_place = 5'000'000'000, a.dropout_key = ~0ull;
+    a.dropout = draw(0, 1) * 0.3, a.scale = 0.1;
+    std::vector<std::int32_t> ranges(a.range_rows * queries * 2);
+    const bool masked = draw(0, 2);
+    for (std::size_t i = 0; i < ranges.size(); i += 2) {
+        const Index first = masked ? draw(0, keys) : 0, stop = masked ? draw(0, keys) : keys;
+        if (first < stop) ranges[i] = first, ranges[i + 1] = stop;
+    }
+    const Index q_size = a.batch * queries * a.heads * dim, k_size = a.batch * keys * a.kv_heads * dim;
+    const AnyType q(q_size), k(k_size), v(k_size), dout(q_size);
+    Floats out(q_size), lse(q_size / dim, -kInfinity), dq(q_size), dk(k_size), dv(k_size);
+    Floats bias = noise(a.heads * a.distances()), dbias(bias.size());
+    a.q = q.input(), a.k = k.input(), a.v = v.input(), a.dout = dout.input(),
+    a.final_out = {out.data(), Type::kFloat32};
+    a.out = out.data(), a.lse = lse.data(), a.dq = dq.data(), a.dk = dk.data(), a.dv = dv.data();
+    a.key_ranges = ranges.data();
+    if (draw(0, 1)) a.bias = bias.data(), a.dbias = dbias.data();
+    return seqpar_attention_forward(&a, draw(1, 4)) + seqpar_attention_backward(&a, draw(1, 4));
+}
+
+static int token_wise(Index rows, Index columns) {
+    const Index size = rows * columns, pairs = draw(0, columns / 2), threads = draw(1, 3);
+    Floats x = noise(size), y = noise(size), out(size), other(size), lse(rows), weights(rows, 1);
+    Floats weight = noise(columns), dweight(columns), dbias(columns), angles = noise(rows * pairs);
+    std::vector<std::int64_t> labels(rows);
+    for (std::int64_t& label : labels) label = draw(-1, columns);
+    const float* up = draw(0, 1) ? y.data() : nullptr;
+    const Curve curve = static_cast<Curve>(draw(0, 3));
+    const Activation forward{x.data(), up, nullptr, out.data(), nullptr, nullptr, size, curve};
+    const Activation backward{x.data(), up, y.data(), nullptr, out.data(), other.data(), size, curve};
+    const Norm norm{x.data(),       weight.data(), weight.data(), y.data(), out.data(), other.data(),
+                    dweight.data(), dbias.data(),  rows,          columns,  draw(0, 1), 1e-5};
+    const Rotation turn{x.data(), angles.data(), angles.data(), out.data(), rows, 1, columns, rows, pairs, draw(0, 1)};
+    const Softmax softmax{x.data(), lse.data(), labels.data(), weights.data(), rows, columns, draw(0, columns)};
+    int failures = seqpar_activate(&forward, threads) + seqpar_activate(&backward, threads);
+    failures += seqpar_norm_forward(&norm, threads) + seqpar_norm_backward(&norm, threads);
+    failures += seqpar_rotate(&turn, threads) + seqpar_row_logsumexp(&softmax, threads);
+    return failures + seqpar_softmax_grad(&softmax, threads);
+}
+
+int main() {
+    int failures = attention(19, 2300, 5) + attention(391, 403, 33) + attention(129, 97, 256);
+    for (int trial = 0; trial < 120; trial++) {
+        const Index longest = trial % 4 ? 40 : 270;
+        failures += attention(draw(1, longest), draw(1, longest), draw(1, trial % 7 ? 35 : 256));
+        failures += token_wise(draw(1, longest), draw(1, trial % 3 ? 35 : 2100));
+    }
+    std::printf("%d failures\n", failures);
+    return failures;
+}
