@@ -149,8 +149,8 @@ def _describe(error):
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     tests = [frame for frame in frames if os.path.basename(frame.f_code.co_filename).startswith("test_")]
     variables = tests[-1].f_locals.items() if tests else ()
-    shown = [f"    {name} = {reprlib.repr(value)}\n" for name, value in variables]
-    return "".join([*traceback.format_exception(error), *shown])
+    shown = ", ".join(f"{name}={reprlib.repr(value)}" for name, value in variables)
+    return "".join([*traceback.format_exception(error), shown])
 
 
 def _exit_with_parent():

@@ -42,7 +42,7 @@ def start_reduce_scatter(x: Tensor, group: Group, axis: int = 0) -> Pending[Tens
     shape = [*before, shard_length(x, group, axis), *after]
     if math.prod(shape) == 0:
         return Pending.done(paddle.empty(shape, x.dtype))
-    parts = x.detach().reshape([math.prod(before), group.nranks, -1]).transpose([1, 0, 2])
+    parts = _flat(x).reshape([math.prod(before), group.nranks, -1]).transpose([1, 0, 2])
     return transport_for(group).reduce_scatter(parts).then(lambda total: total.reshape(shape))
 
 
@@ -106,6 +106,15 @@ def shard_length(x: Tensor, group: Group, axis: int) -> int:
     return length // group.nranks
 
 
+def overwrite(x: Tensor, values: Tensor) -> Tensor:
+    """Puts `values`, of any shape but x's size and dtype, into x's own memory, outside autograd."""
+    if x.ndim == 0:
+        paddle.assign(values.reshape([]), x.detach())
+    elif values.data_ptr() != x.data_ptr():
+        x.detach()[...] = values.reshape(x.shape)
+    return x
+
+
 def _around(x: Tensor, axis: int) -> tuple[list[int], int, list[int]]:
     shape = list(x.shape)
     if not -len(shape) <= axis < len(shape):
@@ -115,18 +124,10 @@ def _around(x: Tensor, axis: int) -> tuple[list[int], int, list[int]]:
 
 
 def _flat(x: Tensor) -> Tensor:
-    return x.detach().contiguous().reshape([-1])
+    return x.detach().contiguous().reshape([-1])  # detached first: `contiguous` changes its tensor
 
 
 def _in_place(x: Tensor, group: Group, start: Callable[[Transport, Tensor], Pending[Tensor]]) -> Pending[Tensor]:
     if group.nranks == 1 or math.prod(x.shape) == 0:
         return Pending.done(x)
-
-    def store(result: Tensor) -> Tensor:
-        if x.ndim == 0:
-            paddle.assign(result.reshape([]), x.detach())
-        elif result.data_ptr() != x.data_ptr():
-            x.detach()[...] = result.reshape(x.shape)
-        return x
-
-    return start(transport_for(group), _flat(x)).then(store)
+    return start(transport_for(group), _flat(x)).then(lambda result: overwrite(x, result))

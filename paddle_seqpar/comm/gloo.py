@@ -33,9 +33,9 @@ class GlooTransport:
 
     def reduce_scatter(self, parts: Tensor) -> Pending[Tensor]:
         wide = _REDUCED_AS.get(parts.dtype, parts.dtype)
-        total = parts[self.group.rank].astype(wide)
+        total = parts[self.group.rank].contiguous().astype(wide)
         for peer in self._peers():
-            total = total + self._exchange(peer, parts[peer], parts.shape[1:]).astype(wide)
+            total = self._exchange(peer, parts[peer], parts.shape[1:]).astype(wide).add_(total)
         return Pending.done(total.astype(parts.dtype))
 
     def all_reduce(self, x: Tensor, op: str) -> Pending[Tensor]:

@@ -59,11 +59,13 @@ def init_fleet(
     prepare_fleet(timeout)
     if current_mesh() is None:
         with fleet_setup.quiet_start(), reporting_lost_ranks():
+            if _on_cpu() and dist.get_world_size() > 1:
+                with gloo_groups.prompt_sockets():
+                    paddle.base.core.create_or_get_global_tcp_store()
             dist.init_parallel_env()
             with agreement(world_group(), "init_fleet") as facts:
                 facts.update(degrees)
             fleet.init(is_collective=True, strategy=_configure(strategy, degrees), log_level="ERROR")
-        fleet.set_log_level("WARNING")
     mesh = fleet.get_hybrid_communicate_group()
     running = {name: getattr(fleet.fleet, f"{name}_degree") for name in degrees}
     if running != degrees:

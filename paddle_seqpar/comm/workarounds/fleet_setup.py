@@ -41,7 +41,8 @@ def accept_any_layer_in_one_process() -> None:
 
 @contextmanager
 def quiet_start() -> Iterator[None]:
-    """Starting prints a banner of flags on every rank, and warns about each group of one."""
+    """Starting prints a banner of flags and a log on every rank, and warns about each group of one."""
+    fleet.set_log_level("ERROR")
     banner = parallel._print_modified_flags
     parallel._print_modified_flags = lambda modified_flags: None
     try:
@@ -50,3 +51,4 @@ def quiet_start() -> Iterator[None]:
             yield
     finally:
         parallel._print_modified_flags = banner
+        fleet.set_log_level("WARNING")

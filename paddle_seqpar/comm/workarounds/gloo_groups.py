@@ -3,8 +3,9 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import paddle.distributed as dist
@@ -27,6 +28,26 @@ def reserved_port() -> Iterator[int]:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]
+
+
+@contextmanager
+def prompt_sockets() -> Iterator[None]:
+    """A store's sockets hold each small write back for 40 ms, which costs seconds a group. Stop those made here."""
+    before = _open_sockets()
+    yield
+    for descriptor, _ in _open_sockets() - before:
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
+            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    """This process's, as (descriptor, inode)."""
+    found = set()
+    for entry in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if entry.is_socket():
+                found.add((int(entry.name), entry.stat().st_ino))
+    return found
 
 
 def give_groups_their_own_stores() -> None:
@@ -80,12 +101,13 @@ def _connect(group_id: int, rank: int, size: int) -> Any:
     directory, key = core.create_or_get_global_tcp_store(), f"paddle_seqpar/store/{group_id}"
     if rank == 0:
         host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
-        with reserved_port() as port:
+        with reserved_port() as port, prompt_sockets():
             store = core.TCPStore(host, port, True, 0)
         directory.set(key, f"{host}:{port}")
     else:
         host, _, port_text = directory.get(key).decode().rpartition(":")
-        store = core.TCPStore(host, int(port_text), False, 0)
+        with prompt_sockets():
+            store = core.TCPStore(host, int(port_text), False, 0)
     _stores.append(store)
     process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
     gloo_timeout.extend(group_id, rank, size)
