@@ -47,6 +47,7 @@ _PUBLIC_NAMES: dict[str, tuple[str, ...]] = {
     "sequence.batch": ("document_ids_from_row_indices", "shard_batch"),
     "sequence.layout": ("SequenceLayout",),
     "streaming.conditions": ("local_rng",),
+    "training": ("Engine", "TrainStep", "evaluate", "load_weights", "train"),
     "spec.errors": ("StorageError", "UsageError"),
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}

@@ -1,0 +1,213 @@
+"""Saving a model and its optimizer from any layout, and loading them into any other."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import comm, kernels
+from ..kernels.precision import HALF_DTYPES
+from ..models import placement
+from ..spec.config_types import brief
+from ..spec.errors import StorageError, UsageError
+from ..spec.masks import Span
+from .blocks import BlockWriter, read_box
+from .manifest import MANIFEST_NAME, Manifest, Progress, StoredTensor, check_files, read_manifest
+from .optimizer import MeshOptimizer, Piece, is_first_copy
+from .run_folder import make_durable, partial_path, writing
+from .shares import row_count
+
+# Changing these is how a context is extended or a run is tuned; the weights keep their meaning.
+_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "attention_dropout", "hidden_dropout", "embedding_dropout"}
+_CONTEXT_FIELDS = {"rope", "max_positions", "windows"}
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+class _Box(NamedTuple):
+    """Where a local tensor lies in the whole one. A scalar counts as `[1]`."""
+
+    whole_shape: list[int]
+    start: list[int]
+    real: tuple[slice, ...]  # indexes the local tensor without its padding
+
+
+def save_checkpoint(
+    path: Path, model: Any, optimizer: MeshOptimizer, progress: Progress, model_fields: dict[str, Any] | None
+) -> None:
+    """Every rank writes what it owns into a hidden folder, which gets its name only when it is whole."""
+    world, partial, action = comm.world_group(), partial_path(path), f"save {path}"
+    with comm.agreement(world, "saving a checkpoint"), writing(action):
+        if world.rank == 0:
+            if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
+                raise UsageError(f"{path} already exists; save under a new name, or delete it first")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+    try:
+        with comm.agreement(world, "saving a checkpoint"), writing(action):
+            partial.mkdir(parents=True, exist_ok=True)
+            written = _write_own_part(partial, model, optimizer)
+        parts = comm.gather_json(written, world)
+        with comm.agreement(world, "saving a checkpoint"), writing(action):
+            if world.rank == 0:
+                header = {"model": model_fields, "architecture": _architecture(model), "progress": progress}
+                _publish(partial, path, Manifest.model_validate(header | _merged(parts)))
+    except StorageError:
+        if world.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+        comm.barrier(world)  # or the first rank to fail would end the job before the space is freed
+        raise
+
+
+def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
+    """Loads a checkpoint's weights, saved at any layout, into this rank's part of `model`. All ranks must call it."""
+    load_checkpoint(Path(checkpoint).expanduser(), model, None)
+
+
+@paddle.no_grad()
+def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> Progress:
+    tensors = _tensors(model)
+    names = {name for stage in comm.gather_json(list(tensors), comm.pp_group()) for name in stage}
+    with comm.agreement(comm.world_group(), "loading a checkpoint") as facts:
+        manifest = read_manifest(path)
+        facts["the checkpoint's step"] = manifest.progress.global_step
+        _check_same_model(path, manifest, model, names)
+        check_files(path, manifest, with_optimizer=optimizer is not None)
+        if optimizer is not None and manifest.progress.optimizer != type(optimizer.rule).__name__:
+            raise UsageError(
+                f"{path} holds the state of {brief(manifest.progress.optimizer)}, but the optimizer is "
+                f"{type(optimizer.rule).__name__}; use the same one, or load only the weights with load_weights"
+            )
+        for name, tensor in tensors.items():
+            _fill(tensor, path, name, manifest.weights[name], _box(tensor))
+        for piece, state in optimizer.state() if optimizer else ():
+            if piece.master.dtype != piece.parameter.dtype:
+                _fill(piece.master, path, piece.name, manifest.weights[piece.name], _box(piece.parameter, piece.rows))
+            for name, tensor, box in _state_boxes(piece, state):
+                if name in manifest.optimizer:  # a parameter that was frozen starts with fresh state
+                    _fill(tensor, path, name, manifest.optimizer[name], box)
+    return manifest.progress
+
+
+def _tensors(model: Any) -> dict[str, Tensor]:
+    """Parameters, and the buffers that the model asks to have saved."""
+    saved = {id(tensor) for tensor in model.state_dict().values()}
+    return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if id(b) in saved}
+
+
+def _box(parameter: Tensor, rows: Span | None = None) -> _Box:
+    where = placement(parameter)
+    rows = rows or Span(0, row_count(parameter))
+    shape = [rows.size, *parameter.shape[1:]]
+    start = [rows.start] + [0] * (len(shape) - 1)
+    if where.axis is not None:
+        shape[where.axis] = max(0, min(shape[where.axis], where.size - start[where.axis]))
+        start[where.axis] += where.start
+    return _Box(list(where.whole_shape) or [1], start, tuple(slice(size) for size in shape))
+
+
+def _state_boxes(piece: Piece, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor, _Box]]:
+    for slot, tensor in state.items():
+        if tensor.shape == piece.master.shape and not slot.endswith("_pow_acc"):
+            yield f"{piece.name}/{slot}", tensor, _box(piece.parameter, piece.rows)
+        elif tensor.size == 1:  # a counter, the same for all pieces of a parameter
+            yield f"{piece.name}/{slot}", tensor, _Box([1], [0], (slice(1),))
+        else:
+            raise UsageError(
+                f"the optimizer's {slot} has shape {list(tensor.shape)}; a checkpoint holds only scalars and state "
+                "shaped like its parameter, so use another optimizer"
+            )
+
+
+@paddle.no_grad()
+def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[str, Any]:
+    rank = comm.world_group().rank
+    weights, states = BlockWriter(folder, f"weights-{rank:05d}"), BlockWriter(folder, f"optimizer-{rank:05d}")
+    owned = [(piece, state) for piece, state in optimizer.state() if piece.is_first_copy]
+    for piece, _ in owned:
+        _write(weights, piece.name, piece.master, _box(piece.parameter, piece.rows))
+    if comm.replica()[0] == comm.sep_group().rank == 0:
+        for name, tensor in _tensors(model).items():
+            if name not in optimizer.parameters and is_first_copy(tensor):
+                _write(weights, name, tensor, _box(tensor))
+    weights.flush()
+    for piece, state in owned:
+        own_box = _box(piece.parameter, piece.rows)
+        for name, tensor, box in _state_boxes(piece, state):
+            if box == own_box or not any(own_box.start):  # one piece saves the counters
+                _write(states, name, tensor, box)
+    states.flush()
+    return {"files": weights.files | states.files, "weights": weights.tensors, "optimizer": states.tensors}
+
+
+def _write(writer: BlockWriter, name: str, tensor: Tensor, box: _Box) -> None:
+    values = kernels.precise(tensor) if tensor.dtype in HALF_DTYPES else tensor
+    writer.add(name, box.whole_shape, box.start, np.atleast_1d(values.numpy())[box.real])
+
+
+def _fill(tensor: Tensor, folder: Path, name: str, stored: StoredTensor, box: _Box) -> None:
+    if stored.shape != box.whole_shape:
+        raise _another_model(folder, f"{name} has shape {stored.shape} there and {box.whole_shape} here")
+    stored_dtype = paddle.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype
+    values = np.zeros(tensor.shape, paddle.base.data_feeder.convert_dtype(stored_dtype))
+    read_box(folder, name, stored, box.start, np.atleast_1d(values)[box.real])
+    # Not set_value, which would move the counters that an optimizer keeps on the host.
+    tensor.copy_(kernels.cast(paddle.to_tensor(values, place=tensor.place), tensor.dtype), True)
+
+
+def _merged(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    merged: dict[str, Any] = {"files": {}, "weights": {}, "optimizer": {}}
+    for part in parts:
+        merged["files"] |= part["files"]
+        for kind in ("weights", "optimizer"):
+            for name, tensor in part[kind].items():
+                merged[kind].setdefault(name, tensor | {"blocks": []})["blocks"] += tensor["blocks"]
+    return merged
+
+
+def _publish(partial: Path, path: Path, manifest: Manifest) -> None:
+    for name in manifest.files:
+        if not (partial / name).exists():
+            raise StorageError(f"cannot save {path}: rank 0 does not see {name}; save to a folder that all ranks share")
+    (partial / MANIFEST_NAME).write_text(manifest.to_json(), encoding="utf-8")
+    make_durable(partial / MANIFEST_NAME)
+    make_durable(partial)
+    partial.rename(path)
+    make_durable(path.parent)
+
+
+def _architecture(model: Any) -> dict[str, Any] | None:
+    architecture = getattr(model, "architecture", None)
+    if not dataclasses.is_dataclass(architecture) or isinstance(architecture, type):
+        return None
+    return json.loads(json.dumps(dataclasses.asdict(architecture), default=str))
+
+
+def _check_same_model(path: Path, manifest: Manifest, model: Any, names: set[str]) -> None:
+    saved, ours = manifest.architecture or {}, _architecture(model) or {}
+    for field, value in ours.items():
+        if saved.get(field, value) == value or field in _FREE_FIELDS:
+            continue
+        difference = f"{field} is {brief(saved[field])} there and {brief(value)} here"
+        if field not in _CONTEXT_FIELDS:
+            raise _another_model(path, difference)
+        if comm.world_group().rank == 0:
+            logger.warning(f"{path} was trained with other positions: {difference}")
+    if missing := names - manifest.weights.keys():
+        raise _another_model(path, f"it lacks {min(missing)}")
+    if extra := manifest.weights.keys() - names:
+        raise _another_model(path, f"it has {brief(min(extra))}, which this model lacks")
+
+
+def _another_model(path: Path, difference: str) -> UsageError:
+    return UsageError(f"{path} comes from another model: {difference}; use the model that it was saved from")

@@ -1,0 +1,202 @@
+"""Training and evaluation steps over the whole mesh, for a loop of the user's own or for the commands."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
+
+from .. import comm, kernels
+from ..spec.config import ConfigSource, load_config
+from ..spec.errors import UsageError
+from ..spec.seeds import derive_seed
+from .checkpoint import load_checkpoint, save_checkpoint
+from .manifest import Progress
+from .optimizer import MeshOptimizer
+from .parameter_groups import check_patterns, freeze
+from .precision import LossScale, drop_gradient
+from .schedule import Schedule, make_schedule
+from .step import Losses, MicroBatch, StepResult, TrainStep, add_by_term, by_term, run_micro_batches
+
+
+class Engine:
+    """Trains a model on all ranks, with the numbers that one device would give. Every rank makes the same calls.
+
+    model: from `build_model`, or any layer together with `step`
+    config: a YAML path or a mapping; the engine reads its optimizer, schedule, clipping and seed keys
+    step: replaces how a batch is prepared, counted, run or scored
+    optimizer: a Paddle optimizer over the model's parameters, in place of the config's AdamW
+    schedule: the learning rate, as a function of the steps taken or as one of Paddle's schedulers
+    """
+
+    def __init__(
+        self,
+        model: paddle.nn.Layer,
+        config: ConfigSource | None = None,
+        *,
+        step: TrainStep | None = None,
+        optimizer: paddle.optimizer.Optimizer | None = None,
+        schedule: Schedule | LRScheduler | None = None,
+    ) -> None:
+        self.model: Any = model._layers if isinstance(model, MetaParallelBase | paddle.DataParallel) else model
+        self.config = load_config(config or {})
+        self.seed = self.config.seed
+        self.global_step = 0
+        self.consumed_samples = 0  # the loop's place in its data; the engine only saves and restores it
+        self.step_was_skipped = False
+        self._step = step or TrainStep()
+        self._own_optimizer = optimizer
+        self._schedule = self._choose_schedule(schedule, optimizer)
+
+        parameters = dict(self.model.named_parameters())
+        check_patterns(list(parameters), self.config)
+        freeze(parameters, self.config)
+        needs_scale = any(parameter.dtype == paddle.float16 for parameter in parameters.values())
+        self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
+        trains = any(not parameter.stop_gradient for parameter in parameters.values())
+        if self.model is model and trains and comm.world_group().nranks > 1 and "_fleet_model" not in vars(model):
+            # This makes the replicas' weights equal. The wrapper leaves hooks on them, so it must live as they do.
+            with comm.reporting_lost_ranks():
+                vars(model)["_fleet_model"] = fleet.distributed_model(model)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._loss_scale.value if self._loss_scale else 1.0
+
+    def train_step(self, micro_batches: Any) -> StepResult:
+        """One update from this replica's micro-batches: a list of batches, or one batch.
+
+        A model from `build_model` takes dicts of `input_ids`, `labels` and `document_ids`, each `[batch, length]` and
+        whole on every rank of a replica. A step with no label that counts, or a non-finite one, changes nothing.
+        """
+        optimizer = self._optimizer
+        learning_rate = self._set_learning_rate()
+        self.model.train()
+        waiting, counts = self._prepare(micro_batches)
+        losses, norm, skipped = Losses({}, counts), 0.0, True
+        try:
+            if any(counts.values()):
+                weights = {term: self.loss_scale / count if count else 0.0 for term, count in counts.items()}
+                losses = self._run(waiting, counts, weights)
+                norm = optimizer.step(self.loss_scale) if math.isfinite(losses.loss) else math.nan
+                skipped = not math.isfinite(norm)
+                if self._loss_scale:
+                    self._loss_scale.update(overflowed=skipped)
+        finally:
+            for parameter in self.model.parameters():
+                drop_gradient(parameter)
+        self.global_step += 1
+        self.step_was_skipped = skipped
+        if isinstance(self._schedule, LRScheduler) and not isinstance(self._schedule, ReduceOnPlateau):
+            self._schedule.step()
+        return StepResult(losses.sums, counts, norm, learning_rate, skipped)
+
+    def eval_step(self, micro_batches: Any) -> Losses:
+        """The loss over all replicas' micro-batches, without dropout. Add results up for the loss of a data set."""
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with paddle.no_grad():
+                return self._run(*self._prepare(micro_batches), None)
+        finally:
+            if was_training:
+                self.model.train()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a checkpoint into a new folder, which all ranks must share. It appears whole or not at all."""
+        scale, scheduler = self._loss_scale, self._schedule if isinstance(self._schedule, LRScheduler) else None
+        progress = Progress(
+            global_step=self.global_step,
+            consumed_samples=int(self.consumed_samples),
+            seed=self.seed,
+            optimizer=type(self._optimizer.rule).__name__,
+            loss_scale=scale.value if scale else None,
+            good_steps=scale.good_steps if scale else 0,
+            scheduler=json.loads(json.dumps(scheduler.state_dict(), default=float)) if scheduler else None,
+        )
+        fields = self.config.hf_fields if self.config.has_model else None
+        save_checkpoint(Path(path).expanduser().absolute(), self.model, self._optimizer, progress, fields)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Restores weights, optimizer, schedule, seed and counters from a checkpoint saved at any layout."""
+        progress = load_checkpoint(Path(path).expanduser(), self.model, self._optimizer)
+        self.global_step, self.consumed_samples = progress.global_step, progress.consumed_samples
+        self.seed = progress.seed
+        if self._loss_scale and progress.loss_scale:
+            self._loss_scale = LossScale(progress.loss_scale, progress.good_steps)
+        if isinstance(self._schedule, LRScheduler) and progress.scheduler:
+            self._schedule.set_state_dict(dict(progress.scheduler))
+
+    def average(self, value: Tensor | float) -> Tensor:
+        """The mean over the data replicas (dp and sharding) of a number or a tensor of any shape."""
+        total = kernels.precise(paddle.to_tensor(value).detach()).clone()
+        for group in (comm.sharding_group(), comm.dp_group()):
+            total = comm.all_reduce(total.reshape([-1]), group).reshape(total.shape)
+        return total / comm.replica()[1]
+
+    def gather(self, value: Tensor | float) -> Tensor:
+        """The data replicas' tensors `[n, ...]` joined in order as `[all n, ...]`. n may differ; a number is `[1]`."""
+        joined = paddle.atleast_1d(paddle.to_tensor(value).detach())
+        for group in (comm.sharding_group(), comm.dp_group()):
+            shapes = comm.gather_json(list(joined.shape), group)
+            if any(shape[1:] != shapes[0][1:] for shape in shapes):
+                raise UsageError(f"gather got the shapes {shapes}; they may differ only in their first axis")
+            joined = paddle.concat(comm.all_to_all([joined] * group.nranks, shapes, group))
+        return joined
+
+    @cached_property
+    def _optimizer(self) -> MeshOptimizer:
+        """Made on first use, so that evaluation pays for no master weights, and weights can be loaded until then."""
+        return MeshOptimizer(dict(self.model.named_parameters()), self.config, self._own_optimizer)
+
+    def _choose_schedule(self, schedule: Any, optimizer: Any) -> Schedule | LRScheduler | None:
+        if optimizer is None:
+            return schedule or make_schedule(self.config, self.config.max_steps)
+        own = getattr(optimizer, "_learning_rate", None)
+        if not isinstance(own, LRScheduler):
+            return schedule
+        if schedule not in (None, own):
+            raise UsageError("the optimizer has a scheduler, and `schedule` is another; give only one")
+        return own
+
+    def _set_learning_rate(self) -> float:
+        rule = self._optimizer.rule
+        if self._schedule is not None and rule._learning_rate is not self._schedule:
+            stateful = isinstance(self._schedule, LRScheduler)
+            rule.set_lr(float(self._schedule() if stateful else self._schedule(self.global_step)))  # type: ignore[call-arg]
+        return float(rule.get_lr())
+
+    def _prepare(self, micro_batches: Any) -> tuple[deque[MicroBatch], dict[str, int]]:
+        """Prepares the whole step first, as each loss is scaled by the count of all its labels, on all replicas."""
+        one_batch = isinstance(micro_batches, Mapping | Tensor) or not isinstance(micro_batches, Iterable)
+        waiting: deque[MicroBatch] = deque()
+        counts: list[Mapping[str, Any]] = []
+        with comm.agreement(comm.world_group(), "a step") as facts:
+            for index, batch in enumerate([micro_batches] if one_batch else micro_batches):
+                seed = derive_seed("step", self.seed, self.global_step, index, comm.replica()[0])
+                kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
+                inputs = self._step.prepare(self.model, batch)
+                waiting.append(MicroBatch(inputs, seed))
+                counts.append({term: int(count) for term, count in by_term(self._step.count(inputs)).items()})
+            facts["the step number"] = self.global_step
+        leads_replica = comm.mp_group().rank == comm.sep_group().rank == comm.pp_group().rank == 0
+        return waiting, _add_over_ranks(add_by_term(counts) if leads_replica else {})
+
+    def _run(self, waiting: deque[MicroBatch], counts: dict[str, int], weights: dict[str, float] | None) -> Losses:
+        sums = run_micro_batches(self.model, self._step, waiting, weights)
+        return Losses(_add_over_ranks(sums if comm.mp_group().rank == 0 else {}), counts)
+
+
+def _add_over_ranks(terms: Mapping[str, Any]) -> dict[str, Any]:
+    return add_by_term(comm.gather_json(terms, comm.world_group()))

@@ -1,0 +1,111 @@
+"""Where a run's figures go: metrics.jsonl, the log, and TensorBoard."""
+
+from __future__ import annotations
+
+import json
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..spec.architecture import Architecture
+from ..spec.masks import PADDING, Documents
+from ..spec.requirements import import_extra
+from .run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf
+
+
+def count_tokens(batch: dict[str, np.ndarray]) -> int:
+    return int((batch["document_ids"] != PADDING).sum())
+
+
+def count_flops(model: Architecture, batch: dict[str, np.ndarray]) -> float:
+    """The multiplications and additions in a decoder's matmuls, forward and backward, without any recomputation."""
+    ids = batch["document_ids"]
+    keys_seen = Documents(ids).positions()[ids != PADDING] + 1
+    pairs = sum(
+        int(keys_seen.clip(max=window or keys_seen.size).sum()) for window in model.windows or [None] * model.num_layers
+    )
+    per_layer = (
+        2 * (model.num_heads + model.num_kv_heads) * model.head_dim + (2 + model.gated) * model.intermediate_size
+    )
+    weights = model.hidden_size * (model.num_layers * per_layer + model.vocab_size)
+    return 6.0 * weights * keys_seen.size + 12.0 * model.num_heads * model.head_dim * pairs
+
+
+def drop_lines_after(folder: Path, step: int) -> None:
+    """A run that was killed has logged steps past its checkpoint, and perhaps half a line. They will be run again."""
+    path = folder / METRICS_NAME
+    if not path.exists():
+        return
+    with writing(f"rewrite {path}"), path.open("rb") as file:
+        end = 0
+        for line in file:
+            if not line.endswith(b"\n") or _step_of(line) > step:
+                break
+            end += len(line)
+        os.truncate(path, end)
+
+
+def _step_of(line: bytes) -> int:
+    try:
+        return int(json.loads(line)["global_step"])
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        return 0  # not ours, so it stays
+
+
+class MetricsLog:
+    """Rank 0's. The commands draw their progress bar from its log records."""
+
+    def __init__(self, folder: Path | None, tensorboard: bool, first_step: int | None = None) -> None:
+        self._folder = folder
+        self._board = None
+        if folder and tensorboard:
+            with writing(f"write to {folder / TENSORBOARD_NAME}"):
+                writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
+                self._board = writer(str((folder / TENSORBOARD_NAME).absolute()), purge_step=first_step)
+
+    def training(self, line: dict[str, Any], total_steps: int, board_only: dict[str, float]) -> None:
+        text = (
+            f"step {line['global_step']}/{total_steps}  loss {line['loss']:.4f}  grad norm {line['grad_norm']:.3g}  "
+            f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  "
+            f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{'  (skipped)' if line.get('step_was_skipped') else ''}"
+        )
+        self._write(line, board_only | {"perplexity": perplexity(line["loss"])})
+        logger.info(text, extra={"metrics": line, "total_steps": total_steps})
+
+    def evaluation(self, line: dict[str, Any]) -> None:
+        self._write(line, {})
+        logger.info(
+            f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}  eval_ppl {line['eval_ppl']:.4g}  "
+            f"eval_tokens {line['eval_tokens']}"
+        )
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _write(self, line: dict[str, Any], board_only: dict[str, float]) -> None:
+        if self._folder is None:
+            return
+        path = self._folder / METRICS_NAME
+        with writing(f"write {path}"):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                # JSON has no NaN or infinity.
+                file.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
+        for key, value in (line | board_only).items():
+            if self._board and key != "global_step" and math.isfinite(value):
+                tag = key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}"
+                self._board.add_scalar(tag, float(value), line["global_step"])

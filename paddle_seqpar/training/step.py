@@ -1,0 +1,118 @@
+"""The replaceable parts of a step, and the one place where micro-batches run through a model."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from paddle import Tensor
+
+from .. import kernels
+from ..spec.errors import UsageError
+
+_ONLY_TERM = "loss"
+
+
+def _prepare(model: Any, batch: Any) -> Any:
+    return model.prepare(batch) if hasattr(model, "prepare") else batch
+
+
+def _part(owner: Any, name: str, part: str) -> Any:
+    if not hasattr(owner, name):
+        raise UsageError(f"a {type(owner).__name__} has no `{name}`; give the engine step=TrainStep({part}=...)")
+    return getattr(owner, name)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainStep:
+    """How a micro-batch becomes a loss. Each part defaults to what a model from `build_model` does.
+
+    prepare(model, batch) -> inputs
+    count(inputs) -> how many labels count in the whole micro-batch, the same on every sep and mp rank
+    forward(model, inputs) -> outputs
+    loss(model, outputs, inputs) -> a scalar: the sum of the losses of this sep rank's labels, the same on mp ranks
+
+    A step's loss is all its sums over all its counts. For several terms, each with a count of its own, `count` and
+    `loss` return dicts with the same keys, and the step's loss adds the terms' means.
+    """
+
+    prepare: Callable[[Any, Any], Any] = _prepare
+    count: Callable[[Any], int | Mapping[str, int]] = lambda inputs: _part(inputs, "counts", "count")
+    forward: Callable[[Any, Any], Any] = lambda model, inputs: _part(model, "encode", "forward")(inputs)
+    loss: Callable[[Any, Any, Any], Tensor | Mapping[str, Tensor]] = lambda model, outputs, inputs: _part(
+        model, "loss_sums", "loss"
+    )(outputs, inputs)
+
+
+@dataclass(frozen=True)
+class Losses:
+    """Summed losses and their label counts by term, over all ranks. Adding two weighs them by their counts."""
+
+    sums: Mapping[str, float]
+    counts: Mapping[str, int]
+
+    @property
+    def loss(self) -> float:
+        return sum((self.sums.get(term, 0.0) / count for term, count in self.counts.items() if count), 0.0)
+
+    @property
+    def tokens(self) -> int:
+        """The labels that the first term counts."""
+        return next(iter(self.counts.values()), 0)
+
+    def __add__(self, other: Losses) -> Losses:
+        return Losses(add_by_term([self.sums, other.sums]), add_by_term([self.counts, other.counts]))
+
+
+@dataclass(frozen=True)
+class StepResult(Losses):
+    grad_norm: float  # before clipping
+    learning_rate: float
+    step_was_skipped: bool
+
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    seed: int
+
+
+def by_term(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {_ONLY_TERM: value}
+
+
+def add_by_term(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
+
+
+def run_micro_batches(
+    model: Any, step: TrainStep, waiting: deque[MicroBatch], weights: Mapping[str, float] | None
+) -> dict[str, float]:
+    """This rank's summed losses by term. With `weights`, also adds the gradient of their weighted sum.
+
+    A pipeline replaces this function and nothing else: the engine takes sums from whichever ranks return any.
+    """
+    sums = []
+    while waiting:
+        sums.append(_run_one(model, step, waiting.popleft(), weights))
+    # Reading a value waits for the device, so that comes after all the work is queued.
+    return add_by_term([{term: value.item() for term, value in terms.items()} for terms in sums])
+
+
+def _run_one(model: Any, step: TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None) -> dict[str, Tensor]:
+    kernels.default_generator().manual_seed(batch.seed)
+    terms = by_term(step.loss(model, step.forward(model, batch.inputs), batch.inputs))
+    for term, value in terms.items():
+        if not isinstance(value, Tensor) or value.size != 1:
+            given = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise UsageError(f"the loss part returned {given} for {term!r}; return the sum, as a scalar tensor")
+        if weights is not None and term not in weights:
+            raise UsageError(f"the loss part returned the term {term!r}, but the count part only {list(weights)}")
+    if weights is not None and terms:
+        first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items())
+        sum(others, first).backward()
+    return {term: kernels.precise(value.detach()) for term, value in terms.items()}

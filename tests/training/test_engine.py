@@ -1,0 +1,185 @@
+import dataclasses
+import math
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_seqpar import comm
+from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.training import Engine, TrainStep
+from tests.ranks import on_ranks, run_on_ranks
+
+from .support import (
+    REGRESSION,
+    Regression,
+    assert_same_weights,
+    layout_name,
+    llama_engine,
+    local_weights,
+    own_rows,
+    points,
+    regression_engine,
+    token_batch,
+)
+
+
+def uneven_labels(first_rank_has):
+    """Two rows, or two halves of one row, with that many labels in the first and 7 in the second."""
+    batch = token_batch(0, rows=2, length=16)
+    batch["labels"] = np.full((2, 16), -100)
+    batch["labels"][0, 1 : 1 + first_rank_has] = batch["input_ids"][0, 1 : 1 + first_rank_has]
+    batch["labels"][1, 9:] = batch["input_ids"][1, 9:]
+    return batch
+
+
+def evaluate_then_train(batch):
+    engine = llama_engine()
+    evaluated, trained = engine.eval_step(own_rows(batch)), engine.train_step(own_rows(batch))
+    return evaluated.loss, trained.loss, trained.grad_norm, evaluated.tokens, trained.tokens
+
+
+def loss_from_logits(batch):
+    logits = llama_engine().model(paddle.to_tensor(batch["input_ids"])).numpy().astype("float64")
+    log_probabilities = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    rows, places = np.nonzero(batch["labels"][:, 1:] != -100)
+    return -log_probabilities[rows, places, batch["labels"][rows, places + 1]].mean()
+
+
+@pytest.mark.parametrize("first_rank_has", [1, 0])
+@pytest.mark.parametrize("layout", [{"sep": 2}, {"dp": 2}], ids=layout_name)
+def test_loss_is_the_sum_over_all_labels_not_a_mean_of_means(layout, first_rank_has):
+    batch = uneven_labels(first_rank_has)
+    [loss], [(_, _, norm, _, _)] = run_on_ranks(loss_from_logits, batch), run_on_ranks(evaluate_then_train, batch)
+    for result in run_on_ranks(evaluate_then_train, batch, **layout):
+        assert result == pytest.approx((loss, loss, norm, first_rank_has + 7, first_rank_has + 7), rel=1e-5)
+
+
+@on_ranks(sep=2)
+def test_a_step_without_labels_changes_nothing():
+    engine = llama_engine()
+    engine.train_step(token_batch(0))
+    before = local_weights(engine.model)
+    empty = token_batch(1) | {"labels": np.full((4, 21), -100)}
+    result = engine.train_step(empty)
+    assert (result.loss, result.grad_norm, result.step_was_skipped, engine.global_step) == (0, 0, True, 2)
+    assert engine.eval_step(empty).loss == 0
+    assert_same_weights(local_weights(engine.model), before)
+
+
+@pytest.mark.parametrize("poisoned", ["loss", "gradient"])
+@on_ranks(sharding=2, sep=2)
+def test_a_non_finite_step_on_one_rank_is_skipped_on_all(poisoned):
+    engine, untouched = regression_engine(), regression_engine()
+    batch = own_rows(points(9))
+    hook = engine.model.bias.register_hook(lambda g: g * (math.inf if comm.world_group().rank == 3 else 1))
+    if poisoned == "loss":
+        hook.remove()
+        batch["x"][-1] *= math.nan if comm.replica()[0] == 1 else 1
+    result = engine.train_step(batch)
+    hook.remove()
+    assert result.step_was_skipped and engine.step_was_skipped and not math.isfinite(result.grad_norm)
+    assert math.isfinite(result.loss) == (poisoned == "gradient")
+    for each in (engine, untouched):
+        assert not each.train_step(own_rows(points(0))).step_was_skipped
+    assert_same_weights(local_weights(engine.model), local_weights(untouched.model))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@on_ranks(mp=2, sep=2)
+def test_half_precision_follows_float32(precision):
+    half, full = llama_engine(scale_loss=256, **{precision: True}), llama_engine()
+    assert {parameter.element_size() for parameter in half.model.parameters()} == {2}
+    for _ in range(3):
+        ours, theirs = half.train_step(token_batch(0)), full.train_step(token_batch(0))
+        assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), rel=3e-2)
+
+
+@on_ranks()
+def test_float16_lowers_its_loss_scale_until_the_gradients_fit():
+    engine = regression_engine("float16", scale_loss=2**20)
+    results = [engine.train_step(points(0)) for _ in range(12)]
+    skipped = [result.step_was_skipped for result in results]
+    assert skipped[0] and not skipped[-1]
+    assert engine.loss_scale == 2 ** (20 - sum(skipped))
+    exact = regression_engine().train_step(points(0))
+    assert results[skipped.index(False)].grad_norm == pytest.approx(exact.grad_norm, rel=5e-3)
+
+
+@on_ranks()
+def test_loss_scaling_saves_gradients_too_small_for_float16():
+    faint = dataclasses.replace(REGRESSION, loss=lambda *arguments: REGRESSION.loss(*arguments) * 1e-11)
+    scaled, unscaled = (
+        Engine(Regression("float16"), {"scale_loss": scale}, step=faint).train_step(points(0)) for scale in (2**30, 1)
+    )
+    exact = regression_engine().train_step(points(0)).grad_norm * 1e-11
+    assert scaled.grad_norm == pytest.approx(exact, rel=5e-3)
+    assert unscaled.grad_norm == 0
+
+
+@on_ranks(dp=2, sep=2)
+def test_each_term_has_its_own_count():
+    step = dataclasses.replace(
+        REGRESSION,
+        count=lambda inputs: {"fit": inputs["rows"], "size": 3, "absent": 0},
+        loss=lambda model, outputs, inputs: {"fit": REGRESSION.loss(model, outputs, inputs), "size": outputs.sum()},
+    )
+    plain, batch = Regression(), points(0)
+    outputs = plain(paddle.to_tensor(batch["x"]))
+    loss = (outputs - paddle.to_tensor(batch["y"])).square().sum() / 8 + outputs.sum() / 6
+    loss.backward()
+    norm = math.sqrt(sum(p.grad.square().sum().item() for p in plain.parameters() if p.grad is not None))
+    result = Engine(Regression(), step=step).train_step(own_rows(batch))
+    assert (result.loss, result.grad_norm) == pytest.approx((loss.item(), norm), rel=1e-5)
+
+
+@on_ranks(dp=2, sep=2)
+def test_random_draws_differ_by_step_micro_batch_and_replica_but_not_by_sep_rank():
+    draws = []
+
+    def forward(model, inputs):
+        draws.append(paddle.rand([]).item())
+        return model(inputs["x"])
+
+    engine = Engine(Regression(), step=dataclasses.replace(REGRESSION, forward=forward), schedule=lambda step: step / 8)
+    assert [engine.train_step([points(0)] * 2).learning_rate for _ in range(2)] == [0, 0.125]
+    assert comm.gather_json(draws, comm.sep_group()) == [draws, draws]
+    assert len(set(np.ravel(comm.gather_json(draws, comm.dp_group())))) == 8
+
+
+@on_ranks(dp=2, sep=2)
+def test_average_and_gather_span_the_replicas():
+    engine, index = regression_engine(), comm.replica()[0]
+    assert engine.average(index + 1).item() == 1.5
+    value = paddle.full([index + 1, 2], index + 1.0)
+    assert engine.gather(value).tolist() == [[1, 1], [2, 2], [2, 2]]
+    assert engine.average(value[0]).tolist() == [1.5, 1.5] and value[0].tolist() == [index + 1] * 2
+    assert engine.gather(index).tolist() == [0, 1]
+
+
+@on_ranks(dp=2)
+def test_replicas_start_from_the_same_weights():
+    engine = regression_engine(model_seed=comm.dp_group().rank)
+    assert_same_weights(local_weights(engine.model), local_weights(Regression(seed=0)))
+
+
+@on_ranks(dp=2)
+def test_one_replicas_bad_batch_stops_all_with_the_cause():
+    batch = token_batch(0)
+    batch["input_ids"][0, 0] = 777 if comm.dp_group().rank else 7
+    with pytest.raises(UsageError, match="777"):
+        llama_engine().train_step(batch)
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (TrainStep(), r"TrainStep\(count=...\)"),
+        (TrainStep(count=len), r"a Regression has no `encode`; give the engine step=TrainStep\(forward=...\)"),
+        (dataclasses.replace(REGRESSION, loss=lambda model, outputs, inputs: outputs), r"shape \[8, 2\]"),
+        (dataclasses.replace(REGRESSION, count=lambda inputs: {"other": 1}), "the term 'loss'"),
+    ],
+)
+def test_a_missing_or_wrong_part_is_named(step, message):
+    with pytest.raises(UsageError, match=message):
+        Engine(Regression(), step=step).train_step(points(0))

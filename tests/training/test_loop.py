@@ -1,0 +1,197 @@
+"""train and evaluate, as the commands run them."""
+
+import json
+import math
+import os
+import signal
+from unittest import mock
+
+import numpy as np
+import pytest
+from tensorboardX.proto.event_pb2 import Event
+
+from paddle_seqpar import comm
+from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.training import Engine, evaluate, run_folder, train
+from paddle_seqpar.training.metrics import count_flops
+from tests.ranks import on_ranks, run_on_ranks
+
+from .support import assert_same_weights, config_here, layout_name, local_weights, read_metrics, write_documents
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    """Fewer samples than six steps take, so that an epoch ends in a short step."""
+    folder = tmp_path_factory.mktemp("corpus")
+    return {
+        "train_dataset_path": write_documents(folder / "train.jsonl", 18),
+        "eval_dataset_path": write_documents(folder / "eval.jsonl", 6, seed=1),
+        "data_cache_dir": folder / "cache",
+        "max_steps": 6,
+    }
+
+
+def run_training(folder, keys, rows=4):
+    rows //= comm.replica()[1] * keys.get("gradient_accumulation_steps", 1)
+    return local_weights(train(config_here(output_dir=folder, per_device_train_batch_size=rows, **keys)).model)
+
+
+def run_evaluation(keys):
+    return evaluate(config_here(**keys))
+
+
+def curve(folder):
+    return [
+        (line["global_step"], line["loss"], line["grad_norm"], line["learning_rate"]) for line in read_metrics(folder)
+    ]
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+
+
+@pytest.fixture(scope="module")
+def one_process(corpus, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one")
+    return folder, run_training(folder, corpus)
+
+
+@pytest.mark.parametrize(
+    ("layout", "accumulation"),
+    [
+        ({"sep": 2}, 1),
+        ({"mp": 2}, 1),
+        ({"mp": 2, "sep": 2}, 2),
+        ({"dp": 2, "sep": 2}, 1),
+        ({"sharding": 2, "sep": 2}, 1),
+        ({"dp": 2}, 2),
+        ({}, 4),
+    ],
+    ids=lambda value: layout_name(value) if isinstance(value, dict) else f"accumulate{value}",
+)
+def test_six_clipped_steps_agree_with_one_process(layout, accumulation, corpus, one_process, tmp_path):
+    reference, whole = one_process
+    assert [step for step, _, norm, _ in curve(reference) if norm > 0.5] == [1, 2, 3, 4, 5, 6]
+    for weights in run_on_ranks(
+        run_training, tmp_path, corpus | {"gradient_accumulation_steps": accumulation}, **layout
+    ):
+        assert_same_weights(weights, whole, atol=1e-4)
+    np.testing.assert_allclose(curve(tmp_path), curve(reference), rtol=1e-4)
+    [ours], [theirs] = read_metrics(tmp_path, "eval_loss"), read_metrics(reference, "eval_loss")
+    assert ours == pytest.approx(theirs, rel=1e-4)
+
+
+def test_metrics_have_the_promised_keys(one_process):
+    folder, _ = one_process
+    first, last = read_metrics(folder)[0], read_metrics(folder, "global_step")[-1]
+    assert list(first) == [
+        *("global_step", "loss", "grad_norm", "learning_rate", "step_seconds"),
+        *("interval_tokens_per_second_per_device", "peak_memory_bytes"),
+    ]
+    assert 64 < first["interval_tokens_per_second_per_device"] * first["step_seconds"] < 128.001
+    assert list(last) == ["global_step", "eval_loss", "eval_ppl", "eval_tokens"]
+    assert last["eval_ppl"] == math.exp(last["eval_loss"])
+    assert listing(folder) == ["checkpoint-6"]
+
+
+def test_evaluation_counts_every_label_once_at_any_layout(corpus, one_process, tmp_path):
+    folder, _ = one_process
+    [trained] = read_metrics(folder, "eval_loss")
+    keys = corpus | {"resume_from_checkpoint": folder / "checkpoint-6", "per_device_eval_batch_size": 3}
+    for line in run_on_ranks(run_evaluation, keys | {"output_dir": tmp_path}, dp=2, sep=2):
+        assert line == pytest.approx(trained, rel=1e-5)
+    assert read_metrics(tmp_path, "eval_loss") == [line]
+    texts = [json.loads(line)["text"] for line in corpus["eval_dataset_path"].read_text().splitlines()]
+    untrained = run_evaluation(corpus | {"max_seq_len": 64, "packing": False})
+    assert untrained["eval_tokens"] == sum(map(len, texts))  # each byte but the first, and the end
+    assert untrained["global_step"] == 0 and untrained["eval_loss"] > trained["eval_loss"]
+
+
+def train_until_signal(folder, keys, number):
+    """Only the last rank gets the signal, in the middle of step 3."""
+    train_step, world = Engine.train_step, comm.world_group()
+
+    def signalled(engine, batches):
+        if engine.global_step == 2 and world.rank == world.nranks - 1:
+            os.kill(os.getpid(), number)
+        return train_step(engine, batches)
+
+    before = signal.getsignal(number)
+    with mock.patch.object(Engine, "train_step", signalled):
+        run_training(folder, keys)
+    assert signal.getsignal(number) == before
+
+
+@pytest.mark.parametrize(("layout", "number"), [({"mp": 2, "sep": 2}, signal.SIGTERM), ({}, signal.SIGINT)], ids=str)
+def test_a_signal_saves_and_stops_and_the_resumed_run_is_bit_identical(layout, number, corpus, one_process, tmp_path):
+    keys = corpus | {"model": {"attention_dropout": 0.3}, "eval_dataset_path": None}
+    unbroken = run_on_ranks(run_training, tmp_path / "unbroken", keys, **layout)
+    assert curve(tmp_path / "unbroken")[0][1] != pytest.approx(curve(one_process[0])[0][1], rel=1e-4)  # dropout is on
+    run_on_ranks(train_until_signal, tmp_path / "stopped", keys, number, **layout)
+    assert listing(tmp_path / "stopped") == ["checkpoint-3"]
+    keys |= {"resume_from_checkpoint": tmp_path / "stopped" / "checkpoint-3", "seed": 5}
+    resumed = run_on_ranks(run_training, tmp_path / "resumed", keys, **layout)
+    assert curve(tmp_path / "resumed") == curve(tmp_path / "unbroken")[3:]
+    for ours, theirs in zip(resumed, unbroken):
+        assert all(np.array_equal(ours[name][1], theirs[name][1]) for name in theirs)
+
+
+def test_the_life_of_an_output_dir(corpus, one_process, tmp_path):
+    keys = corpus | {"save_steps": 2, "save_total_limit": 2, "eval_steps": 4}
+    run_training(tmp_path, keys)
+    assert listing(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+    assert [line["global_step"] for line in read_metrics(tmp_path, "eval_loss")] == [4, 6]
+    with pytest.raises(UsageError, match="already holds checkpoint-6"):
+        run_training(tmp_path, keys)
+    with pytest.raises(UsageError, match="absent"):
+        run_training(tmp_path, keys | {"overwrite_output_dir": True, "train_dataset_path": tmp_path / "absent.txt"})
+    run_training(tmp_path, keys | {"resume_from_checkpoint": "latest"})
+    assert listing(tmp_path) == ["checkpoint-4", "checkpoint-6"]
+
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"global_step": 7, "lo')
+    run_training(tmp_path, keys | {"resume_from_checkpoint": tmp_path / "checkpoint-4"})
+    assert curve(tmp_path) == curve(one_process[0])
+    assert listing(tmp_path / "superseded-1") == ["checkpoint-6"]
+
+    run_training(tmp_path, keys | {"overwrite_output_dir": True, "max_steps": 3, "logging_steps": 3})
+    assert listing(tmp_path) == ["checkpoint-2", "checkpoint-3", "superseded-1"]
+    assert [line["global_step"] for line in read_metrics(tmp_path)] == [3]
+
+
+@on_ranks(sep=2)
+def test_every_rank_refuses_a_busy_folder_or_a_differing_config(corpus, tmp_path):
+    rank = comm.world_group().rank
+    with pytest.raises(UsageError, match=r"learning_rate is 0\.1 on rank 0 but 0\.2 on rank 1"):
+        run_training(tmp_path, corpus | {"learning_rate": [0.1, 0.2][rank]})
+    with run_folder.locked(tmp_path / ("busy" if rank else "other")):
+        comm.barrier(comm.world_group())
+        with pytest.raises(UsageError, match="in use by another run"):
+            run_training(tmp_path / "busy", corpus)
+
+
+def test_a_diverged_run_still_writes_json(corpus, tmp_path):
+    run_training(tmp_path, corpus | {"learning_rate": 1e30, "fp16": True, "scale_loss": 2, "max_steps": 2})
+    first, second = read_metrics(tmp_path)
+    assert "step_was_skipped" not in first and first["loss_scale"] == 2
+    assert (second["loss"], second["grad_norm"], second["step_was_skipped"]) == (None, None, True)
+
+
+def test_tensorboard_gets_losses_perplexity_and_flops_for_whole_epochs(corpus, tmp_path):
+    run_training(tmp_path, corpus | {"report_to": "tensorboard", "max_steps": None, "num_train_epochs": 2}, rows=64)
+    [path] = (tmp_path / "tensorboard").iterdir()
+    data, scalars = path.read_bytes(), {}
+    while data:  # each record: length, its checksum, an event, its checksum
+        length = int.from_bytes(data[:8], "little")
+        event, data = Event.FromString(data[12 : 12 + length]), data[16 + length :]
+        scalars |= {(value.tag, event.step): value.simple_value for value in event.summary.value}
+    _, last = read_metrics(tmp_path)
+    assert scalars["train/perplexity", 2] == pytest.approx(math.exp(last["loss"]))
+    assert scalars["train/flops_per_second_per_device", 2] > scalars["train/interval_tokens_per_second_per_device", 2]
+    assert scalars["eval/loss", 2] == pytest.approx(read_metrics(tmp_path, "eval_loss")[0]["eval_loss"])
+
+
+def test_flops_count_only_the_pairs_that_attend():
+    weights = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24 + 16 * 259
+    batch = {"document_ids": np.array([[0, 0, 0, 1, 1, -1]])}
+    assert count_flops(config_here().architecture, batch) == 6 * weights * 5 + 12 * 16 * (6 + 3)

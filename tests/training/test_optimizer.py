@@ -1,0 +1,194 @@
+"""The update: against plain arithmetic in one process, and against one process at other layouts."""
+
+from unittest import mock
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_seqpar import comm
+from paddle_seqpar.models import build_model, placement
+from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.training import Engine, shares
+from tests.ranks import on_ranks, run_on_ranks
+
+from .support import (
+    REGRESSION,
+    Regression,
+    assert_same_weights,
+    config_here,
+    layout_name,
+    llama_engine,
+    local_weights,
+    own_rows,
+    points,
+    regression_engine,
+    token_batch,
+)
+
+
+@on_ranks()
+def test_engine_equals_a_plain_adamw_loop():
+    keys = {"max_steps": 6, "frozen_parameters": "*o_proj*", "lr_multipliers": {"*embed*": 0.25}}
+    engine, model = llama_engine(**keys), build_model(config_here())
+    trained = {name: parameter for name, parameter in model.named_parameters() if "o_proj" not in name}
+    moments = dict.fromkeys(trained, (0.0, 0.0))
+    for step in range(1, 7):
+        batch = token_batch(step)
+        model.clear_gradients()
+        loss = model(paddle.to_tensor(batch["input_ids"]), labels=paddle.to_tensor(batch["labels"]))
+        loss.backward()
+        norm = np.sqrt(sum(np.square(p.grad.numpy(), dtype="float64").sum() for p in trained.values()))
+        for name, parameter in trained.items():
+            gradient = parameter.grad.numpy() * 0.5 / norm
+            m, v = moments[name] = (
+                0.9 * moments[name][0] + 0.1 * gradient,
+                0.999 * moments[name][1] + 1e-3 * gradient**2,
+            )
+            rate = 1e-2 * (7 - step) / 6 * (0.25 if "embed" in name else 1)
+            update = m / (1 - 0.9**step) / (np.sqrt(v / (1 - 0.999**step)) + 1e-8)
+            decay = 0 if "norm" in name else 0.1
+            parameter.set_value((parameter.numpy() * (1 - rate * decay) - rate * update).astype("float32"))
+        result = engine.train_step(batch)
+        assert norm > 0.5
+        assert (result.loss, result.grad_norm) == pytest.approx((loss.item(), norm), rel=1e-4)
+    assert_same_weights(local_weights(engine.model), local_weights(model), atol=2e-5)
+
+
+def one_sgd_step():
+    config = config_here()
+    model = build_model(config)
+    before = local_weights(model)
+    optimizer = paddle.optimizer.SGD(1.0, model.parameters(), grad_clip=paddle.nn.ClipGradByGlobalNorm(0.25))
+    result = Engine(model, config, optimizer=optimizer).train_step(own_rows(token_batch(0)))
+    return result.grad_norm, before, local_weights(model)
+
+
+@pytest.mark.parametrize(
+    "layout", [{"sep": 2}, {"sep": 4}, {"mp": 2, "sep": 2}, {"sharding": 2, "sep": 2}], ids=layout_name
+)
+def test_a_clipped_sgd_step_is_never_scaled_by_a_degree(layout):
+    [(norm, before, after)] = run_on_ranks(one_sgd_step)
+    moved = np.sqrt(sum(np.square(after[name][1] - before[name][1]).sum() for name in after))
+    assert norm > 0.25 == pytest.approx(moved, rel=1e-4)
+    for rank_norm, _, weights in run_on_ranks(one_sgd_step, **layout):
+        assert rank_norm == pytest.approx(norm, rel=1e-5)
+        assert_same_weights(weights, after, atol=1e-6)
+
+
+def regression_steps(dtype, bucket):
+    engine = regression_engine(dtype, scale_loss=4)
+    with mock.patch.object(shares, "BUCKET_ELEMENTS", bucket):
+        results = [engine.train_step(own_rows(points(step))) for step in range(4)]
+    return [(result.loss, result.grad_norm) for result in results], local_weights(engine.model)
+
+
+@pytest.mark.parametrize(("dtype", "bucket"), [("float32", 4), ("float32", 99), ("bfloat16", 99), ("float16", 4)])
+@pytest.mark.parametrize(
+    "layout", [{"sep": 4}, {"dp": 2}, {"dp": 2, "sep": 2}, {"sharding": 2, "sep": 2}], ids=layout_name
+)
+def test_odd_shapes_and_unused_weights_match_one_process(layout, dtype, bucket):
+    [(curve, whole)] = run_on_ranks(regression_steps, dtype, bucket)
+    assert np.all(np.abs(whole["unused"][1]) < np.abs(local_weights(Regression(dtype))["unused"][1]))  # it decays
+    tolerance = 1e-5 if dtype == "float32" else 2e-2
+    ranks = run_on_ranks(regression_steps, dtype, bucket, **layout)
+    for rank_curve, weights in ranks:
+        np.testing.assert_allclose(rank_curve, curve, rtol=tolerance)
+        assert_same_weights(weights, whole, atol=tolerance)
+        assert_same_weights(weights, ranks[0][1])
+
+
+def optimizer_bytes():
+    """Master weights and moments, for a model that is nearly all embedding."""
+    engine = llama_engine(bf16=True, model={"vocab_size": 5003})
+    engine.train_step(own_rows(token_batch(0)))
+    rule = engine._optimizer.rule
+    tensors = [master for group in rule._param_groups for master in group["params"]]
+    tensors += [tensor for by_name in rule._accumulators.values() for tensor in by_name.values()]
+    assert all(tensor.dtype == paddle.float32 for tensor in tensors)
+    assert all(p.grad is None and p.main_grad is None for p in engine.model.parameters())
+    return 4 * sum(tensor.size for tensor in tensors), sum(p.size for p in engine.model.parameters())
+
+
+@pytest.mark.parametrize("layout", [{"sep": 4}, {"sharding": 2, "sep": 2}], ids=layout_name)
+def test_four_ranks_each_hold_a_quarter_of_the_optimizer(layout):
+    [(whole, elements)] = run_on_ranks(optimizer_bytes)
+    assert whole == pytest.approx(12 * elements, rel=0.01)
+    for held, _ in run_on_ranks(optimizer_bytes, **layout):
+        assert held == pytest.approx(whole / 4, rel=0.05)
+
+
+def replicated_weights_after_dropout():
+    model = {"attention_dropout": 0.3, "attention_bias": True, "mlp_bias": True}
+    engine = llama_engine(model=model, chunk_size=32)
+    before = local_weights(engine.model)
+    for step in range(20):
+        engine.train_step(token_batch(step, rows=1))
+    kept = {name: p.numpy() for name, p in engine.model.named_parameters() if placement(p).axis is None}
+    assert all((values != before[name][1]).all() for name, values in kept.items())
+    return {name: values.tobytes() for name, values in kept.items()}
+
+
+def test_norm_weights_and_row_biases_stay_identical_on_mp_ranks():
+    first, second = run_on_ranks(replicated_weights_after_dropout, mp=2)
+    assert first == second
+    assert any("norm" in name for name in first) and any("bias" in name for name in first)
+
+
+@on_ranks(dp=2)
+def test_pure_dp_reduces_once_however_many_micro_batches():
+    engine = regression_engine()
+    with mock.patch.object(comm, "all_reduce", wraps=comm.all_reduce) as all_reduce:
+        engine.train_step([points(index + 4 * comm.dp_group().rank) for index in range(4)])
+    assert [call.args[0].size for call in all_reduce.call_args_list] == [16, 1]  # the gradients, then their norm
+
+
+@on_ranks()
+def test_master_weights_keep_updates_too_small_for_bfloat16():
+    engines = [regression_engine(dtype, learning_rate=2e-4, weight_decay=0) for dtype in ("float32", "bfloat16")]
+    for engine in engines:
+        engine.model.gain.set_value(paddle.ones([]).astype(engine.model.gain.dtype))
+        for _ in range(100):
+            engine.train_step(points(0))
+    exact, rounded = (engine.model.gain.astype("float32").item() for engine in engines)
+    assert abs(exact - 1) > 0.015
+    assert rounded == pytest.approx(exact, abs=2**-8)
+
+
+@on_ranks()
+def test_half_precision_gradients_add_up_in_float32():
+    """In bfloat16, 256 + 1 is 256."""
+    once, often = (regression_engine("bfloat16").train_step([points(0, rows=1)] * n).grad_norm for n in (1, 512))
+    assert often == pytest.approx(once, rel=1e-5)
+
+
+@on_ranks()
+def test_own_optimizer_with_groups_and_scheduler_acts_as_it_would_alone():
+    def make():
+        model = Regression()
+        scheduler = paddle.optimizer.lr.ExponentialDecay(0.01, 0.5)
+        groups = [{"params": [model.weight], "learning_rate": 0.5}, {"params": [model.gain], "weight_decay": 0.3}]
+        return model, scheduler, paddle.optimizer.Momentum(scheduler, parameters=groups)
+
+    (model, _, optimizer), (plain, plain_scheduler, plain_optimizer) = make(), make()
+    engine = Engine(model, {"max_grad_norm": 0}, step=REGRESSION, optimizer=optimizer)
+    for step in range(3):
+        batch = points(step)
+        assert engine.train_step(batch).learning_rate == 0.01 * 0.5**step
+        (plain(paddle.to_tensor(batch["x"])) - paddle.to_tensor(batch["y"])).square().sum(1).mean().backward()
+        plain_optimizer.step(), plain_optimizer.clear_grad(), plain_scheduler.step()
+    assert_same_weights(local_weights(model), local_weights(plain), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"frozen_parameters": "wieght"}, "frozen_parameters has the pattern 'wieght', which matches no parameter"),
+        ({"lr_multipliers": {"embed": 2}}, "lr_multipliers has the pattern 'embed'"),
+        ({"frozen_parameters": "*"}, "every parameter is frozen"),
+    ],
+)
+@on_ranks()
+def test_patterns_that_cannot_be_meant_are_refused(keys, message):
+    with pytest.raises(UsageError, match=message):
+        regression_engine(**keys).train_step(points(0))
