@@ -22,7 +22,10 @@ enum class Result { kSet, kAdd };
 template <Left left, int kRows, int kVectors>
 ALWAYS_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, Index depth, Result result) {
     Vec sums[kRows][kVectors] = {};
-    _Pragma("GCC unroll 4") for (Index step = 0; step < depth; step++) {
+#ifndef __clang__  // when it unrolls, it reads ahead and spills the sums
+#pragma GCC unroll 4
+#endif
+    for (Index step = 0; step < depth; step++) {
         Vec row_of_b[kVectors];
         UNROLL for (int v = 0; v < kVectors; v++) row_of_b[v] = load(b[step] + v * kLanes);
         UNROLL for (int row = 0; row < kRows; row++) {
