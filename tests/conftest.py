@@ -11,3 +11,8 @@ def _close_rank_pools():
     yield
     if ranks := sys.modules.get("tests.ranks"):  # tests that need no ranks do not pay for importing Paddle
         ranks.close_pools()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_data_cache(tmp_path_factory):
+    os.environ["PADDLE_SEQPAR_CACHE"] = str(tmp_path_factory.mktemp("data-cache"))

@@ -1,0 +1,1 @@
+"""The commands, and how they start and watch their ranks."""

@@ -1,0 +1,96 @@
+"""The command line: a command, its config, its own options, and any config key as an override."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any, NoReturn
+
+from .. import __version__
+from ..spec.config import Config, load_config
+from ..spec.config_file import parse_yaml
+from ..spec.config_keys import ALIASES, KEY_GROUPS
+from ..spec.config_types import brief, suggestion
+from ..spec.errors import UsageError
+from .commands import COMMANDS
+
+_FLAGS = {name for name, key in Config.model_fields.items() if key.annotation is bool} | {"resume_from_checkpoint"}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}; see `{self.prog} --help`")
+
+
+class _Override(argparse.Action):
+    def __call__(self, parser: Any, options: argparse.Namespace, text: Any, flag: str | None = None) -> None:
+        name = self.dest.removeprefix("override ")
+        name = ALIASES.get(name, name)
+        if text is None and name in Config.model_fields and name not in _FLAGS:
+            parser.error(f"{flag} needs a value")
+        options.overrides[name] = "true" if text is None else _value(text, f"the value of {flag}")
+
+
+def _value(text: str, source: str) -> Any:
+    """YAML, except that a plain word is kept whole: a path may well hold ` #` or `: `."""
+    is_yaml = text.lstrip().startswith(("[", "{", "'", '"')) or text in ("null", "Null", "NULL")
+    return parse_yaml(text, source) if is_yaml else text
+
+
+def parse(argv: Sequence[str]) -> tuple[ModuleType, Config, argparse.Namespace]:
+    """The command's module, the checked config with its overrides, and the command's own options."""
+    name = _command_name(argv)
+    command = import_module(f".commands.{name}", __package__)
+    needs_config = getattr(command, "NEEDS_CONFIG", True)
+    parser = _Parser(prog=f"paddle-seqpar {name}", description=COMMANDS[name], epilog=_keys() if needs_config else "")
+    if hasattr(command, "add_options"):
+        command.add_options(parser)
+    if not needs_config:
+        return command, load_config({}), parser.parse_args(argv[1:])
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    for flag in {found[0] for word in argv if (found := re.match(r"--[^\s=]+", word))}:
+        key = flag[2:].lower().replace("-", "_")
+        try:
+            parser.add_argument(flag, dest=f"override {key}", nargs="?", action=_Override, help=argparse.SUPPRESS)
+        except argparse.ArgumentError:
+            continue  # the command's own option
+    options = parser.parse_args(argv[1:], argparse.Namespace(overrides={}))
+    return command, load_config(options.config, options.overrides), options
+
+
+def _command_name(argv: Sequence[str]) -> str:
+    if argv and argv[0] in COMMANDS:
+        return argv[0]
+    commands = "\n".join(f"  {name:10}{summary}" for name, summary in COMMANDS.items())
+    parser = _Parser(
+        prog="paddle-seqpar",
+        usage="%(prog)s COMMAND CONFIG [--key value ...]",
+        description=f"commands:\n{commands}",
+        epilog=_keys(),
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.parse_known_args(argv[:1] or ["--help"])
+    hint = suggestion(argv[0], COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
+    raise UsageError(f"unknown command {brief(argv[0])}{hint}")
+
+
+def _keys() -> str:
+    lines = ["Any key of the config can be given as --key value. Values are YAML; nested keys are dotted."]
+    older = {name: alias for alias, name in ALIASES.items()}
+    for group in KEY_GROUPS:
+        lines.append(f"\n{group.__doc__}:")
+        for name, key in group.model_fields.items():
+            notes = [] if key.default in (None, (), {}) else [f"default {_shown(key.default)}"]
+            notes += [f"or --{older[name]}"] if name in older else []
+            lines.append(f"  --{name:30}{key.description}" + (f" ({'; '.join(notes)})" if notes else ""))
+    return "\n".join(lines)
+
+
+def _shown(value: Any) -> str:
+    return str(list(value) if isinstance(value, tuple) else value).lower()

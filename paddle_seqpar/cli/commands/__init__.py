@@ -1,0 +1,11 @@
+"""One module for each command.
+
+A module has `run(config, options) -> int | None`, and may have `add_options(parser)`, and `NEEDS_CONFIG = False` to be
+given an empty config. It imports the heavy layers inside its functions, so that `--help` stays instant.
+"""
+
+COMMANDS = {
+    "train": "train a model, and save checkpoints and metrics under output_dir",
+    "eval": "print the loss and perplexity on the evaluation data",
+    "prepare": "tokenize text or JSON Lines into .bin/.idx files",
+}

@@ -1,0 +1,35 @@
+from __future__ import annotations
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from ...spec.config import Config
+from ...spec.errors import UsageError
+from ..display import log, printable
+from ..preflight import show_tokenizing
+
+
+def add_options(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--output_prefix",
+        metavar="PREFIX",
+        type=lambda text: Path(text).expanduser(),
+        help="write PREFIX.bin and PREFIX.idx, and PREFIX-eval for evaluation data; default: output_dir/data",
+    )
+
+
+def run(config: Config, options: Namespace) -> None:
+    from ...data.prepare import prepare_corpus
+
+    config.require("prepare", "train_dataset_path")
+    prefix = options.output_prefix or (config.output_dir and config.output_dir / "data")
+    if prefix is None or prefix.is_dir():
+        raise UsageError("prepare needs --output_prefix: the path of the files to write, without .bin or .idx")
+    if config.train_dataset_prob:
+        raise UsageError("prepare writes one corpus, which has no train_dataset_prob; prepare each path on its own")
+    prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
+    for paths, target in ((config.train_dataset_path, prefix), (config.eval_dataset_path, Path(f"{prefix}-eval"))):
+        if paths:
+            corpus = prepare_corpus(config, paths, target, show_tokenizing)
+            log.info(f"wrote {corpus.documents:,} documents and {len(corpus.tokens.mapped):,} tokens to {target}.bin")
+            print(printable(str(target)))

@@ -1,0 +1,23 @@
+from __future__ import annotations
+
+from argparse import Namespace
+
+from ...spec.config import Config
+from ..preflight import check_job
+from ..ranks import is_launched, run_on_ranks
+
+
+def run(config: Config, options: Namespace) -> None:
+    from ... import training
+
+    config.require("train", "train_dataset_path", "output_dir")
+    if not is_launched():  # launched ranks would find output_dir taken by their own rank 0
+        training.check_run(config)
+    check_job(config, "train")
+    run_on_ranks(train_on_rank, config)
+
+
+def train_on_rank(config: Config) -> None:
+    from ... import training
+
+    training.train(config)

@@ -1,0 +1,39 @@
+"""Which errors are one line for the user, and which are faults that need their traceback."""
+
+from __future__ import annotations
+
+import sys
+
+from ..spec.errors import StorageError, UsageError
+from ..spec.requirements import MissingPackageError
+
+SAVING_MEMORY = "try recompute: true, offload, a smaller chunk_size or more ranks"
+
+
+class JobFailed(Exception):
+    """The ranks ended badly. The message is one line; `details` is a traceback or the end of a log, if any."""
+
+    def __init__(self, message: str, details: str = "", exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.details = details.rstrip() + "\n" if details.strip() else ""
+        self.exit_code = exit_code
+
+
+def is_lost_rank(error: BaseException) -> bool:
+    """Whether the error is only the echo of another rank's."""
+    comm = sys.modules.get("paddle_seqpar.comm")  # importing it would load Paddle
+    return isinstance(error, getattr(comm, "CommunicationError", ()))
+
+
+def is_expected(error: BaseException) -> bool:
+    about_a_file = isinstance(error, OSError) and error.filename is not None
+    expected = UsageError | StorageError | MissingPackageError | MemoryError
+    return isinstance(error, expected) or about_a_file or is_lost_rank(error)
+
+
+def describe(error: BaseException) -> str:
+    """The error as one line."""
+    if isinstance(error, MemoryError):
+        return f"out of memory; {SAVING_MEMORY}"
+    text = " ".join(line.strip() for line in str(error).strip().splitlines())
+    return text if is_expected(error) else f"{type(error).__name__}: {text[:300]}"

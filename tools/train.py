@@ -1,0 +1,11 @@
+"""Train under Paddle's launcher, on one node or many:
+
+python -m paddle.distributed.launch --nproc_per_node 8 tools/train.py CONFIG.yaml [--key value ...]
+"""
+
+import sys
+
+from paddle_seqpar.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["train", *sys.argv[1:]]))
