@@ -18,8 +18,13 @@ class _Activation(NamedTuple):
     gradient: Callable[[Tensor, Tensor], Tensor]  # from the input and the output's gradient
 
 
+def _silu_gradient(x: Tensor, dout: Tensor) -> Tensor:
+    x = x.clip(min=-80.0)  # the slope is nothing by then, and Paddle's CPU kernel gives NaN below -88
+    return _C_ops.silu_grad(x, _C_ops.silu(x), dout)
+
+
 _ACTIVATIONS = {
-    "silu": _Activation(lambda x: _C_ops.silu(x), lambda x, dout: _C_ops.silu_grad(x, _C_ops.silu(x), dout)),
+    "silu": _Activation(lambda x: _C_ops.silu(x), _silu_gradient),
     "gelu": _Activation(lambda x: _C_ops.gelu(x, False), lambda x, dout: _C_ops.gelu_grad(x, dout, False)),
     "gelu_tanh": _Activation(lambda x: _C_ops.gelu(x, True), lambda x, dout: _C_ops.gelu_grad(x, dout, True)),
     "relu": _Activation(lambda x: _C_ops.relu(x), lambda x, dout: _C_ops.relu_grad(x, dout)),

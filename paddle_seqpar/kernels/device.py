@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import resource
 import sys
-from collections import deque
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,12 @@ def device_kind() -> str:
 
 def has_cuda_op(name: str) -> bool:
     """Whether we are on a GPU and this build of Paddle has a kernel for the op. `_C_ops` lists it either way."""
-    if device_kind() != "cuda":
-        return False
-    if not _registered_ops:
-        _registered_ops.update(core._get_all_register_op_kernels("phi"))
-    return name in _registered_ops
+    return device_kind() == "cuda" and name in _registered_ops()
 
 
-_registered_ops: set[str] = set()
+@cache
+def _registered_ops() -> frozenset[str]:
+    return frozenset(core._get_all_register_op_kernels("phi"))
 
 
 def upload(array: np.ndarray) -> Tensor:
@@ -36,16 +34,8 @@ def upload(array: np.ndarray) -> Tensor:
     array = np.ascontiguousarray(array)
     if device_kind() != "cuda":
         return paddle.to_tensor(array)
-    while _uploads and _uploads[0][0].query():
-        _uploads.popleft()
-    # A copy from pageable memory may wait for the stream. One from pinned memory does not, but must outlive the call.
-    pinned = paddle.to_tensor(array, place=paddle.CUDAPinnedPlace())
-    tensor = pinned.cuda(blocking=False)
-    _uploads.append((paddle.device.current_stream().record_event(), pinned))
-    return tensor
-
-
-_uploads: deque[tuple[paddle.device.Event, Tensor]] = deque()
+    # A copy from pageable memory may wait for the stream. Paddle keeps the pinned source until the copy is done.
+    return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
 
 def default_generator() -> Any:

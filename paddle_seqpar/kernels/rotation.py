@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import Tensor
+from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
+from .device import has_cuda_op
 from .native import tokenwise as native
 from .precision import cast, precise, widen, without_amp
 
@@ -40,7 +41,22 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     wide = widen(x)
     if native.takes(wide, cos, sin):
         return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
+    if 2 * cos.shape[-1] == x.shape[-1] and 0 < x.size < 2**31 and has_cuda_op("fused_rotary_position_embedding"):
+        return _rotated_on_cuda(x, cos, sin, interleaved)
     return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
+
+
+def _rotated_on_cuda(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """The fused op wants one table for the whole batch, with an entry per element, in the dtype of its input."""
+    wide = precise(x)
+    if cos.shape[0] > 1:
+        wide = wide.reshape([1, -1, *x.shape[2:]])
+    cos, sin = (
+        paddle.stack([cast(table, wide.dtype)] * 2, axis=3 if interleaved else 2).reshape([1, -1, 1, x.shape[-1]])
+        for table in (cos, sin)
+    )
+    out = _C_ops.fused_rotary_position_embedding(wide, None, None, sin, cos, None, interleaved, False, 10000.0)[0]
+    return cast(out, x.dtype).reshape(x.shape)
 
 
 def _rotated_by_plain_ops(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

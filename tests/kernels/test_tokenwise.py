@@ -95,6 +95,15 @@ def test_activations(dtype, name):
         check_with_gradients(lambda g, u: kernels.gated(g, u, name), lambda g, u: formula(g) * u, inputs, dtype, frozen)
 
 
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations_far_from_zero(name, monkeypatch):
+    monkeypatch.setenv("PADDLE_SEQPAR_KERNEL", "portable")
+    for op in (lambda x: kernels.activate(x, name), lambda x: kernels.gated(x, paddle.ones([2]), name)):
+        x = paddle.to_tensor([-200.0, 200.0], stop_gradient=False)
+        op(x).sum().backward()
+        assert_close(x.grad, [0, 1], "float32")
+
+
 def test_an_unknown_activation_lists_the_known_ones():
     with pytest.raises(UsageError, match=r"'mish'.*gelu_tanh"):
         kernels.activate(paddle.ones([2]), "mish")

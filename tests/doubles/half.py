@@ -1,0 +1,40 @@
+"""Ordinary ops in half precision, which a GPU has and a CPU lacks: computed in float32, then rounded."""
+
+import paddle
+from paddle import _C_ops
+
+from .gpu import require
+
+_HALF = (paddle.float16, paddle.bfloat16)
+_OPS = "matmul add subtract multiply scale silu silu_grad gelu gelu_grad relu relu_grad swiglu swiglu_grad layer_norm"
+_METHODS = "__add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ __matmul__ sum clip"
+_NEVER_MIXED = ("matmul", "__matmul__", "swiglu", "swiglu_grad", "silu_grad", "gelu_grad", "relu_grad")
+
+
+def _rounding(name, op):
+    def run(*args, **kwargs):
+        dtypes = {x.dtype for x in args if isinstance(x, paddle.Tensor) and x.is_floating_point()}
+        if not dtypes & set(_HALF):
+            return op(*args, **kwargs)
+        require(len(dtypes) == 1 or name not in _NEVER_MIXED, f"{name} of mixed dtypes {dtypes}")
+        wide = [x.astype("float32") if isinstance(x, paddle.Tensor) and x.dtype in _HALF else x for x in args]
+        result = op(*wide, **kwargs)
+        if len(dtypes) > 1 or kwargs.get("dtype"):
+            return result
+        (dtype,) = dtypes
+        return result.astype(dtype) if isinstance(result, paddle.Tensor) else [x.astype(dtype) for x in result]
+
+    return run
+
+
+def install(patch):
+    for owner, names in ((_C_ops, _OPS), (paddle.Tensor, _METHODS), (paddle, "matmul")):
+        for name in names.split():
+            patch.setattr(owner, name, _rounding(name, getattr(owner, name)))
+    add = _rounding("add_", paddle.add)
+    real_add_ = _C_ops.add_
+
+    def add_(x, y):
+        return paddle.assign(add(x, y), x) if x.dtype in _HALF else real_add_(x, y)
+
+    patch.setattr(_C_ops, "add_", add_)

@@ -1,0 +1,63 @@
+"""Puts every double in place."""
+
+from contextlib import contextmanager
+
+import paddle
+import pytest
+from paddle import _C_ops
+from paddle.base import core
+
+from paddle_seqpar.kernels import choice, device
+from paddle_seqpar.kernels.cuda import support
+
+from . import copies, half, nccl
+from .flash import FlashOps
+from .fused import FusedOps
+from .gpu import Gpu, require
+
+FLASH_OPS, FUSED_OPS = ([name for name in vars(ops) if not name.startswith("_")] for ops in (FlashOps, FusedOps))
+
+
+@contextmanager
+def pretend_gpu(capability=(8, 0), without=()):
+    """A GPU of this compute capability, whose Paddle has every op but those in `without`."""
+    if paddle.is_compiled_with_cuda():
+        pytest.skip("the doubles are for Paddle's CPU build")
+    gpu = Gpu(capability)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv(choice.KERNEL_VARIABLE, raising=False)
+        patch.setattr(paddle.device, "get_device", lambda: "gpu:0")
+        patch.setattr(paddle.device.cuda, "get_device_capability", lambda: capability)
+        patch.setattr(paddle.device, "max_memory_allocated", lambda: core.host_memory_stat_peak_value("Allocated", 0))
+        patch.setattr(core, "default_cuda_generator", lambda index: core.default_cpu_generator(), raising=False)
+        patch.setattr(device, "_registered_ops", lambda: {*FLASH_OPS, *FUSED_OPS} - set(without))
+        for ops, names in ((FlashOps(gpu), FLASH_OPS), (FusedOps(), FUSED_OPS)):
+            for name in names:
+                patch.setattr(_C_ops, name, _noted(gpu, name, getattr(ops, name), name not in without))
+        half.install(patch)
+        copies.install(patch, gpu)
+        nccl.install(patch, gpu)
+        _forget_the_device()
+        try:
+            yield gpu
+            require(not gpu.violations, "; ".join(gpu.violations))
+            unawaited = [task.name for task in gpu.tasks if task.name in nccl.COLLECTIVES and not task.delivered]
+            require(not unawaited, f"nobody waited for {unawaited}")
+        finally:
+            for task in gpu.tasks:
+                task.forget()
+            _forget_the_device()
+
+
+def _noted(gpu, name, op, registered):
+    def call(*args):  # the real ops take no keywords
+        require(registered, f"{name} was called in a build that lacks it")
+        with gpu.doing(name):
+            return op(*args)
+
+    return call
+
+
+def _forget_the_device():
+    support._trial_failure.cache_clear()
+    choice._log_once.cache_clear()

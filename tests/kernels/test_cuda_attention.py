@@ -1,0 +1,167 @@
+"""The CUDA kernel and the choice of kernel, on pretended GPUs."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import paddle
+import pytest
+from paddle import _C_ops
+
+from paddle_seqpar import kernels
+from paddle_seqpar.kernels.cuda import CudaKernel, support
+from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.spec.masks import Span
+
+from ..doubles import pretend_gpu
+from ..doubles.pretend import FLASH_OPS
+from ..reference import as_tensor
+from .cases import TOLERANCES, Problem, Run, assert_matches, check_kernel, draw_problem
+
+AMPERE, HOPPER = (8, 0), (9, 0)
+BF16 = paddle.bfloat16
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("seed", range(40))
+def test_drawn_problems(version, seed):
+    problem = draw_problem(seed, dtype=("float16", "float16", "bfloat16")[seed % 3], bias=False, dropout=0.0)
+    with pretend_gpu(HOPPER):
+        check_kernel(CudaKernel(version), problem)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_log_sum_exps_far_apart(version):
+    with pretend_gpu(HOPPER):
+        check_kernel(CudaKernel(version), Problem(dtype="float16", causal=False, key_gain=80), 4e-2)
+
+
+@pytest.mark.parametrize("documents", [False, True])
+def test_dropout_is_replayed_in_backward_and_differs_between_blocks(documents):
+    problem = Problem(dtype="float16", dim=32, heads=2, group_size=1, causal=False, documents=documents, dropout=0.3)
+
+    def draws(problem):
+        """With the identity for v, the output is the dropped probabilities themselves."""
+        run = Run(problem)
+        run.v = np.broadcast_to(np.eye(32)[None, :, None], run.v.shape)
+        run.q = np.zeros_like(run.q)
+        return run.through(CudaKernel(2)).out.transpose(0, 2, 1, 3) != 0
+
+    with pretend_gpu():
+        paddle.seed(1)
+        next_draw = paddle.rand([]).item()
+        paddle.seed(1)
+        keep, run = draws(problem), Run(problem)
+        assert_matches(run.through(CudaKernel(2)), run.expected(keep), TOLERANCES["float16"])
+        assert paddle.rand([]).item() == next_draw, "the kernel drew from Paddle's generator"
+        assert (keep != draws(replace(problem, first_head=2))).any()
+    if not documents:
+        assert abs(keep.mean() - 0.7) < 0.03
+        quarters = {keep[..., i : i + 16, j : j + 16].tobytes() for i in (0, 16) for j in (0, 16)}
+        assert len(quarters) == 4
+
+
+@pytest.mark.parametrize(
+    ("version", "plain", "masked"),
+    [(2, "flash_attn", "flashmask_attention"), (3, "flash_attn_v3", "flashmask_attention_v2")],
+)
+def test_a_block_is_one_call_with_no_host_synchronisation(version, plain, masked):
+    first, second = Span(0, 16), Span(16, 32)
+    cases = [
+        (None, second, first, [plain, f"{plain}_grad"]),
+        (None, second, second, [plain, f"{plain}_grad"]),
+        (None, first, second, []),
+        (20, second, second, [plain, f"{plain}_grad"]),
+        (20, second, first, ["upload", masked, "upload", f"{masked}_grad"]),
+    ]
+    x = as_tensor(np.ones((2, 16, 4, 16)), "bfloat16")
+    for window, queries, keys, events in cases:
+        block = Run(Problem(window=window, group_size=1)).block(queries, keys)
+        with pretend_gpu(HOPPER) as gpu:
+            attend_and_differentiate(CudaKernel(version), x, block)
+        assert gpu.names() == events
+        assert gpu.nbytes("upload") == gpu.count("upload") * 2 * 16 * 8  # two int32 for each key of each row
+
+
+def test_the_portable_kernel_makes_no_host_synchronisation_either():
+    run = Run(Problem(window=5, documents=True, dropout=0.3, bias=True, group_size=1))
+    x, block = paddle.ones([2, 16, 4, 16]), run.block(Span(0, 16), Span(0, 16))
+    with pretend_gpu() as gpu:
+        attend_and_differentiate(kernels.attention_kernel(paddle.float32, 16), x, block)
+    assert set(gpu.names()) == {"upload"}
+
+
+def attend_and_differentiate(kernel, x, block):
+    state, grads = kernels.State.empty(x), kernels.Gradients(*(paddle.zeros(x.shape) for _ in "qkv"))
+    kernel.forward(x, (x, x), block, state)
+    kernel.backward(x, (x, x), block, state, x, grads)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "head_dim", "dropout", "version"),
+    [
+        ({"capability": AMPERE}, 128, False, 2),  # an 8B Llama
+        ({"capability": HOPPER}, 128, False, 3),
+        ({"capability": HOPPER}, 128, True, 2),
+        ({"capability": HOPPER}, 20, False, 2),
+        ({"capability": HOPPER, "without": ["flashmask_attention_v2_grad"]}, 64, False, 2),
+        ({"capability": (10, 0)}, 64, False, 2),
+    ],
+)
+def test_half_precision_gets_flash_attention(gpu, head_dim, dropout, version, caplog):
+    with pretend_gpu(**gpu) as pretended, caplog.at_level(logging.INFO, "paddle_seqpar"):
+        kernel = kernels.attention_kernel(BF16, head_dim, dropout=dropout)
+        trial_calls = pretended.count(*FLASH_OPS)
+        kernels.attention_kernel(BF16, head_dim, dropout=dropout)
+    assert (kernel.name, kernel.version) == ("cuda", version)
+    assert pretended.count(*FLASH_OPS) == trial_calls
+    assert caplog.messages == [f"Attention runs on the cuda kernel (FlashAttention-{version})"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "work", "reason"),
+    [
+        ({"capability": (7, 5)}, {}, "this GPU has 7.5"),
+        ({}, {"dtype": paddle.float32}, "the inputs are float32"),
+        ({}, {"bias": True}, "takes no bias"),
+        ({}, {"head_dim": 264}, "at most 256"),
+        ({"capability": (8, 6)}, {"head_dim": 256}, "at most 192"),
+        ({"without": ["flashmask_attention"]}, {}, "no flashmask_attention kernel"),
+    ],
+)
+def test_what_flash_attention_cannot_do_falls_back_with_one_warning(gpu, work, reason, caplog):
+    work = {"dtype": BF16, "head_dim": 64, **work}
+    with pretend_gpu(**gpu):
+        assert [kernels.attention_kernel(**work).name for _ in range(2)] == ["portable"] * 2
+        with pytest.raises(UsageError, match=reason):
+            kernels.attention_kernel(**work, name="cuda")
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert reason in record.message
+
+
+def test_a_kernel_that_was_compiled_out_is_passed_over(caplog):
+    def compiled_out(*_):
+        raise NotImplementedError("FlashAttention is unsupported")
+
+    with pretend_gpu(HOPPER), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_C_ops, "flash_attn_v3_grad", compiled_out)
+        assert kernels.attention_kernel(BF16, 64).version == 2
+        patch.setattr(_C_ops, "flash_attn", compiled_out)
+        assert kernels.attention_kernel(paddle.float16, 64).name == "portable"
+    assert "FlashAttention-2 failed: FlashAttention is unsupported" in caplog.text
+
+
+def test_the_third_generation_can_be_ruled_out(monkeypatch):
+    with pretend_gpu(HOPPER):
+        monkeypatch.setenv(support.VERSION_VARIABLE, "2")
+        assert kernels.attention_kernel(BF16, 64).version == 2
+        monkeypatch.setenv(support.VERSION_VARIABLE, "two")
+        with pytest.raises(UsageError, match=support.VERSION_VARIABLE):
+            kernels.attention_kernel(BF16, 64)
+
+
+@pytest.mark.parametrize(("version", "dtype"), [(2, "bfloat16"), (3, "float16")])
+def test_verify_kernel_passes_flash_attention(version, dtype):
+    with pretend_gpu(HOPPER):
+        assert 0 < kernels.verify_kernel(CudaKernel(version), dtype, 24) < kernels.kernel_tolerance(dtype) / 2
