@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -53,7 +52,7 @@ class AllReduceHandle:
             raise UsageError(f"accumulation_steps is {steps!r}. Give the number of backward passes in a step.")
         self._steps, self._fuse, self._group, self._marked_only = steps, fuse, group, marked_only
         self._touched = False
-        self._watches: dict[_Tally, Any] = {}
+        self._watches: dict[_Tally, int] = {}  # ids, since register_hook's helper would keep the parameter alive
         known = _tallies()
         unique = {id(parameter): parameter for parameter in parameters} if steps > 0 else {}
         self._all = [known.get(key) or _Tally(weakref.ref(parameter)) for key, parameter in unique.items()]
@@ -68,8 +67,9 @@ class AllReduceHandle:
     def remove(self) -> None:
         """Stops counting and summing. Flush first if a window is open."""
         _handles.pop(self, None)
-        for watch in self._watches.values():
-            watch.remove()
+        for tally, hook_id in self._watches.items():
+            if (parameter := tally.parameter()) is not None:
+                parameter._remove_grad_hook(hook_id)
         self._watches, self._all = {}, []
         if not _handles:
             _passes.uninstall()
@@ -83,7 +83,7 @@ class AllReduceHandle:
         for tally in self._all:
             parameter = tally.parameter()
             if tally not in self._watches and parameter is not None and not parameter.stop_gradient:
-                self._watches[tally] = parameter.register_hook(self._touch)
+                self._watches[tally] = parameter._register_grad_hook(self._touch)
 
     def _touch(self, grad: Tensor | None = None) -> None:
         self._touched = True

@@ -1,4 +1,5 @@
 import itertools
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -186,3 +187,12 @@ print(model[1].bias.grad.tolist())
 """
     (finished,) = launch(["-c", script])
     assert finished.stdout.strip() == "[3.0, 3.0]", finished.stderr
+
+
+@on_ranks(mp=2)
+def test_the_manuals_example_keeps_the_ranks_in_step():
+    page = (Path(__file__).parents[2] / "docs" / "sequence-parallel.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    first, second = comm.gather_json(names["norm"].weight.tolist(), comm.mp_group())
+    assert first == second != [1.0] * 64

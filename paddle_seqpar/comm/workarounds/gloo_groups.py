@@ -56,6 +56,7 @@ def give_groups_their_own_stores() -> None:
     def create(backend: str, store: Any, rank: int, size: int, *args: Any, group_id: int = 0, **options: Any) -> Any:
         if backend != "gloo":
             return _stock_process_group(backend, store, rank, size, *args, group_id=group_id, **options)
+        gloo_timeout.extend_timeouts(dist.get_group(0))  # the world group is the one that does not come through here
         return _connect(group_id, rank, size)
 
     collective._new_process_group_impl = create
