@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import resource
+from contextlib import suppress
 from typing import Literal
 
 from ..spec.config import Config
 from .display import current_display
-from .ranks import launched_rank, prepare_process
+from .ranks import prepare_process
 
 
 def check_job(config: Config, split: Literal["train", "eval"]) -> None:
@@ -14,11 +16,18 @@ def check_job(config: Config, split: Literal["train", "eval"]) -> None:
     prepare_process(config)
     from ..data import open_samples  # NumPy reads the thread count as it loads
 
-    if launched_rank() == 0 or config.architecture.rope is None:
-        config.check_length()
+    _allow_many_open_files()
+    config.check_length()
     open_samples(config, split, progress=show_tokenizing, report=False)
     if split == "train" and config.has_eval_data:
         open_samples(config, "eval", progress=show_tokenizing, report=False)
+
+
+def _allow_many_open_files() -> None:
+    """Each mapped file holds a descriptor, and a blend may have hundreds of shards. Ranks inherit the limit."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def show_tokenizing(done: int, total: int) -> None:

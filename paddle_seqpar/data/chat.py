@@ -77,7 +77,8 @@ class ChatFormat:
         if prompt is not None and through.startswith(prompt) and text.startswith(through):
             return len(prompt), len(through)
         # Some templates write a turn differently when it is the last, such as by keeping its reasoning.
-        content = (messages[-1].get("content") or "").rpartition("</think>")[2].strip()
+        written = messages[-1]["content"] or through[_shared_length(prompt or "", through) :]
+        content = written.rpartition("</think>")[2].strip()
         if content and content in through:
             earliest = through.rindex(content) if prompt is None else _shared_length(prompt, text)
             start = text.find(content, earliest)

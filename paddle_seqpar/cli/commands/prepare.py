@@ -1,11 +1,13 @@
 from __future__ import annotations
 
+import signal
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...spec.config import Config
 from ...spec.errors import UsageError
-from ..display import log, printable
+from ..display import log, print_result
 from ..preflight import show_tokenizing
 
 
@@ -19,8 +21,6 @@ def add_options(parser: ArgumentParser) -> None:
 
 
 def run(config: Config, options: Namespace) -> None:
-    from ...data.prepare import prepare_corpus
-
     config.require("prepare", "train_dataset_path")
     prefix = options.output_prefix or (config.output_dir and config.output_dir / "data")
     if prefix is None or prefix.is_dir():
@@ -28,8 +28,18 @@ def run(config: Config, options: Namespace) -> None:
     if config.train_dataset_prob:
         raise UsageError("prepare writes one corpus, which has no train_dataset_prob; prepare each path on its own")
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
-    for paths, target in ((config.train_dataset_path, prefix), (config.eval_dataset_path, Path(f"{prefix}-eval"))):
-        if paths:
-            corpus = prepare_corpus(config, paths, target, show_tokenizing)
-            log.info(f"wrote {corpus.documents:,} documents and {len(corpus.tokens.mapped):,} tokens to {target}.bin")
-            print(printable(str(target)))
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written draft is removed
+    try:
+        _write(config, config.train_dataset_path, prefix)
+        if config.eval_dataset_path:
+            _write(config, config.eval_dataset_path, Path(f"{prefix}-eval"))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _write(config: Config, paths: Sequence[Path], prefix: Path) -> None:
+    from ...data.prepare import prepare_corpus
+
+    corpus = prepare_corpus(config, paths, prefix, show_tokenizing)
+    log.info(f"wrote {corpus.documents:,} documents and {len(corpus.tokens.mapped):,} tokens to {prefix}.bin")
+    print_result(str(prefix))

@@ -1,0 +1,51 @@
+"""Small jobs for the supervisor to watch: python -m tests.cli.jobs RANKS SCENE FOLDER"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from paddle_seqpar.cli import main, ranks
+from paddle_seqpar.spec.config import load_config
+from paddle_seqpar.spec.errors import UsageError
+
+log = logging.getLogger("paddle_seqpar")
+
+
+def act(config, scene, folder):
+    from paddle_seqpar import comm
+
+    comm.init_fleet(sep=config.sep_parallel_size, timeout=10 if scene == "stalled" else 300)
+    world = comm.world_group()
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    Path(folder, f"pid{world.rank}").write_text(f"{os.getpid()} {os.getppid()}")
+    comm.barrier(world)
+    print("chatter")
+    log.info(f"ready on rank {world.rank} with {os.environ['OMP_NUM_THREADS']} threads")
+    if world.rank == world.nranks - 1:
+        if scene == "mistake":
+            raise UsageError("a bad value \x1b[31m")
+        if scene == "bug":
+            raise KeyError("lost key")
+        if scene in ("killed", "stalled"):
+            os.kill(os.getpid(), signal.SIGKILL if scene == "killed" else signal.SIGSTOP)
+    if scene == "wait":
+        stop.wait(120)
+        time.sleep(1)  # saving takes a while
+        Path(folder, f"saved{world.rank}").touch()
+    return f"gathered {comm.gather_json(world.rank, world)}"
+
+
+def run(config, options):
+    from tests.cli.jobs import act  # under its importable name
+
+    ranks.run_on_ranks(act, config, scene=sys.argv[2], folder=sys.argv[3])
+
+
+if __name__ == "__main__":
+    main.parse = lambda argv: (sys.modules[__name__], load_config({"sep_parallel_size": argv[0]}), None)
+    sys.exit(main.main())
