@@ -123,18 +123,19 @@ class _Run:
             self._step()
             step = self.engine.global_step
             last = step == self.total_steps
-            stopping = any(comm.gather_json(stop.is_set(), comm.world_group()))
-            # Saved first, so that a failure in a long evaluation loses nothing.
-            if last or stopping or _is_due(step, self.config.save_steps):
+            saves = last or _is_due(step, self.config.save_steps)
+            if saves:  # before evaluating, so that a failure there loses nothing
                 self._save()
-            if stopping:
-                _say(f"Stopped after step {step}; continue with --resume_from_checkpoint latest")
-                return
             if self.eval_batches and (last or _is_due(step, self.config.eval_steps)):
                 line = _evaluate(self.engine, self.eval_batches, stop)
                 with comm.agreement(comm.world_group(), "logging"):
                     if self.log and line:
                         self.log.evaluation(line)
+            if not last and _any_rank_asks(stop):
+                if not saves:
+                    self._save()
+                _say(f"Stopped after step {step}; continue with --resume_from_checkpoint latest")
+                return
 
     def _step(self) -> None:
         engine, world = self.engine, comm.world_group()
@@ -147,6 +148,9 @@ class _Run:
         kernels.synchronize()
         seconds = time.perf_counter() - started
         self.seconds += seconds
+        if result.step_was_skipped and engine.loss_scale == loss_scale:  # overflows that find the scale are routine
+            cause = "its loss or gradient is not finite" if any(result.counts.values()) else "none of its labels count"
+            _say(f"Step {engine.global_step} made no update: {cause}", logging.WARNING)
         self.tokens += sum(map(count_tokens, micro_batches))
         if self.config.report_to:
             self.flops += sum(count_flops(self.architecture, batch) for batch in micro_batches)
@@ -186,7 +190,7 @@ def _evaluate(engine: Engine, batches: StepBatches, stop: Event | None = None) -
     """A line of metrics; an empty one if any rank was asked to stop on the way."""
     total, consumed = Losses({}, {}), 0
     for _ in range(batches.steps_per_epoch):
-        if stop and any(comm.gather_json(stop.is_set(), comm.world_group())):
+        if stop and _any_rank_asks(stop):
             return {}
         with comm.agreement(comm.world_group(), "reading data"):
             micro_batches, consumed = batches.micro_batches(consumed)
@@ -226,10 +230,14 @@ def _check_kernel(config: Config) -> None:
         )
 
 
+def _any_rank_asks(stop: Event) -> bool:
+    return any(comm.gather_json(stop.is_set(), comm.world_group()))
+
+
 def _is_due(step: int, every: int | None) -> bool:
     return every is not None and step % every == 0
 
 
-def _say(text: str) -> None:
+def _say(text: str, level: int = logging.INFO) -> None:
     if comm.world_group().rank == 0:
-        logger.info(text)
+        logger.log(level, text)

@@ -35,6 +35,8 @@ _PIECES_PER_SHARDING_RANK = 4
 def is_first_copy(parameter: Tensor) -> bool:
     """Whether no lower mp rank and no earlier pipeline stage holds the same elements."""
     split = placement(parameter).axis is not None
+    if not split and getattr(parameter, "is_distributed", False) and comm.mp_group().nranks > 1:
+        raise UsageError(f"{parameter.name} is_distributed but has no split_axis; set that to the axis that mp splits")
     return (split or comm.mp_group().rank == 0) and getattr(parameter, "is_firstly_shared", True)
 
 
@@ -116,14 +118,14 @@ class MeshOptimizer:
         sharding = comm.sharding_group().nranks
         elements = sum(parameter.size for parameter in self.parameters.values()) // self._split_group.nranks
         largest = elements // (sharding * _PIECES_PER_SHARDING_RANK)
-        first_replica = all(group.rank == 0 for group in self._copy_groups)
         for name, parameter in self.parameters.items():
+            first_copy = is_first_copy(parameter) and all(group.rank == 0 for group in self._copy_groups)
             share, rows = share_of(parameter, self._split_group), row_count(parameter)
             if finely and sharding > 1:
                 rows = max(1, largest * rows // parameter.size)
             for start in range(share.start, share.stop, rows):
                 span = Span(start, min(start + rows, share.stop))
-                yield Piece(name, parameter, span, first_replica and is_first_copy(parameter))
+                yield Piece(name, parameter, span, first_copy)
 
     def _hand_gradients_to_pieces(self) -> None:
         shares = dict(zip(self.parameters, scatter_gradients(list(self.parameters.values()), self._split_group)))

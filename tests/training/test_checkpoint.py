@@ -10,8 +10,12 @@ import pytest
 
 from paddle_seqpar import comm
 from paddle_seqpar.models import build_model
+from paddle_seqpar.spec.config import load_config
 from paddle_seqpar.spec.errors import StorageError, UsageError
 from paddle_seqpar.training import Engine, blocks, load_weights, read_manifest, run_folder
+from paddle_seqpar.training.checkpoint import load_checkpoint, save_checkpoint
+from paddle_seqpar.training.manifest import Progress
+from paddle_seqpar.training.optimizer import MeshOptimizer
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import (
@@ -99,6 +103,39 @@ def test_a_rank_reads_only_its_own_blocks(tmp_path):
     ours = local_weights(model)
     assert all(np.array_equal(values, ours[name][1]) for name, (_, values) in local_weights(engine.model).items())
     assert sum(np.prod(call.args[2].shape) for call in read.call_args_list) == sum(v.size for _, v in ours.values())
+
+
+def step_and_save_stage(path):
+    """Both stages hold `weight`, as they would a tied embedding; each has other parameters of its own."""
+    whole, stage, pp = Regression(), paddle.nn.Layer(), comm.pp_group()
+    names = (
+        ["weight", "bias", "gain", "unused"]
+        if pp.nranks == 1
+        else [["weight", "bias"], ["weight", "gain", "unused"]][pp.rank]
+    )
+    for name in names:
+        stage.add_parameter(name, getattr(whole, name))
+    if pp.rank == 0:
+        stage.register_buffer("shift", whole.shift)
+    whole.weight.is_firstly_shared = pp.rank == 0
+    optimizer = MeshOptimizer(dict(stage.named_parameters()), load_config({"learning_rate": 0.1}))
+    whole(paddle.to_tensor(points(0)["x"])).sum().backward()
+    norm = optimizer.step(loss_scale=1)
+    save_checkpoint(
+        path, stage, optimizer, Progress(global_step=1, consumed_samples=0, seed=0, optimizer="AdamW"), None
+    )
+    load_checkpoint(path, stage, optimizer)
+    return norm
+
+
+def test_stages_with_different_and_tied_parameters_make_one_norm_and_one_checkpoint(tmp_path):
+    [norm] = run_on_ranks(step_and_save_stage, tmp_path / "one")
+    assert run_on_ranks(step_and_save_stage, tmp_path / "two", pp=2) == pytest.approx([norm, norm])
+    one, two = regression_engine(), regression_engine()
+    for engine, name in [(one, "one"), (two, "two")]:
+        engine.load(tmp_path / name)
+        engine.train_step(points(1))
+    assert_same_weights(local_weights(two.model), local_weights(one.model), atol=1e-6)
 
 
 def test_format_1_still_opens():

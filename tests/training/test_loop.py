@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from paddle_seqpar import comm
+from paddle_seqpar import comm, kernels
+from paddle_seqpar.kernels.portable import PortableKernel
 from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, evaluate, run_folder, train
+from paddle_seqpar.training import Engine, evaluate, loop, run_folder, train
 from paddle_seqpar.training.metrics import count_flops
 from tests.ranks import on_ranks, run_on_ranks
 
@@ -195,3 +196,19 @@ def test_flops_count_only_the_pairs_that_attend():
     weights = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24 + 16 * 259
     batch = {"document_ids": np.array([[0, 0, 0, 1, 1, -1]])}
     assert count_flops(config_here().architecture, batch) == 6 * weights * 5 + 12 * 16 * (6 + 3)
+
+
+def test_on_a_gpu_a_wrong_kernel_stops_the_run_before_it_starts(corpus, tmp_path, monkeypatch):
+    """Only the loop is told that this is a GPU; the kernel that it checks is the portable one, with a wrong scale."""
+
+    class WrongScale(PortableKernel):
+        def forward(self, q, kv, block, state):
+            return super().forward(q * 2, kv, block, state)
+
+    on_gpu = mock.Mock(wraps=kernels, device_kind=lambda: "cuda")
+    monkeypatch.setattr(loop, "kernels", on_gpu)
+    run_training(tmp_path / "right", corpus | {"max_steps": 1})
+    on_gpu.verify_kernel.assert_called_once()
+    on_gpu.attention_kernel.return_value = WrongScale()
+    with pytest.raises(UsageError, match="attention kernel is off by"):
+        run_training(tmp_path / "wrong", corpus)
