@@ -44,3 +44,7 @@ class Architecture:
     init_std: float = 0.02
     bos_token_id: int | None = None
     eos_token_ids: tuple[int, ...] = ()
+
+    @property
+    def learned_positions(self) -> bool:
+        return self.rope is None

@@ -13,7 +13,7 @@ PADDING = -1
 
 
 class Span(NamedTuple):
-    """The tokens `start` to `stop` (exclusive) of a whole sequence."""
+    """The tokens or heads from `start` to `stop` (exclusive)."""
 
     start: int
     stop: int
@@ -21,6 +21,9 @@ class Span(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    def shifted(self, offset: int) -> Span:
+        return Span(self.start + offset, self.stop + offset)
 
 
 class Documents:

@@ -1,0 +1,1 @@
+"""Token-wise layers, the loss and whole blocks, a chunk at a time."""

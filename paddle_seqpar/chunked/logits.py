@@ -1,0 +1,131 @@
+"""Logits, their losses and their gradients, a chunk of tokens at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+from paddle.autograd import PyLayer
+
+from .. import comm
+from ..comm import Group
+from ..kernels import accumulator_dtype, add_matmul, cast, matmul, precise, widen
+from ..sequence.pieces import Assembly, add, narrow
+from ..sequence.vocab import logits_grad, token_losses
+from ..spec.masks import Span
+from ..spec.order import cut_into
+from ..streaming.conditions import autocast_level
+from ..streaming.stand_ins import hand_over
+
+# Gradients are made before the loss scale is known, and float16 would flush the small ones to zero without this.
+_FLOAT16_HEADROOM = 1024.0
+
+
+class _Sums(NamedTuple):
+    """Gradients, `gain` times too large: hidden's by chunk, and the weight's and bias's in float32."""
+
+    hidden: list[Tensor]
+    parameters: list[Tensor | None]
+    gain: float
+
+
+@dataclass
+class Head:
+    labels: Tensor
+    weights: Tensor
+    by_rank: tuple[int, int, int]
+    size: int
+    transposed: bool
+    vocab_size: int
+    group: Group
+    losses: Tensor | None = None
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return cut_into(self.by_rank[0] * self.by_rank[2], self.size)
+
+    def sweep(self, tensors: list[Tensor], dtype: paddle.dtype, wanted: list[bool], upstream: Tensor | None) -> _Sums:
+        """Note each token's loss, and make the wanted gradients of their sum, each weighted by `upstream`."""
+        hidden, weight, bias = [*tensors, None][:3]
+        rows, weight = hidden.reshape([-1, hidden.shape[-1]]), widen(cast(weight, dtype))
+        outer, shards, inner = self.by_rank
+        token_group = self.group if shards > 1 else comm.solo_group()
+        gain = _FLOAT16_HEADROOM if weight.dtype == paddle.float16 and upstream is None else 1.0
+        labels, factors = (
+            x.reshape(self.by_rank).transpose([1, 0, 2]).reshape([shards, -1])
+            for x in (self.labels, self.weights * (gain if upstream is None else upstream))
+        )
+        losses, drows = Assembly(1, self.spans), []
+        dweight, dbias = (
+            paddle.zeros(x.shape, accumulator_dtype(x)) if want else None for x, want in zip((weight, bias), wanted[1:])
+        )
+        for index, span in enumerate(self.spans):
+            x = cast(comm.all_gather(narrow(rows, 0, span), token_group), weight.dtype)
+            logits = matmul(x, weight, transpose_b=self.transposed)
+            logits = logits if bias is None else add(logits, bias)
+            targets = narrow(labels, 1, span).reshape([-1])
+            loss, lse = token_losses(logits, targets, self.vocab_size, self.group)
+            losses.add(index, loss.reshape([shards, -1]))
+            if not any(wanted):
+                continue
+            factor = narrow(factors, 1, span).reshape([-1])
+            dlogits = logits_grad(logits, targets, lse, factor, self.vocab_size, self.group)
+            del logits
+            if wanted[0]:
+                start = comm.start_reduce_scatter if shards > 1 else comm.start_all_reduce
+                summing = start(matmul(dlogits, weight, transpose_b=not self.transposed), self.group)
+            if dweight is not None:
+                dweight = add_matmul(dweight, *((dlogits, x) if self.transposed else (x, dlogits)), transpose_a=True)
+            if dbias is not None:
+                dbias += dlogits.sum(0, dtype=dbias.dtype)
+            if wanted[0]:
+                drows.append(summing.wait())
+            del dlogits
+        by_token = losses.take().reshape([shards, outer, inner]).transpose([1, 0, 2]).reshape(self.labels.shape)
+        self.losses = cast(by_token, self.weights.dtype) * self.weights
+        return _Sums(drows, [dweight, dbias], gain)
+
+    def gradients(self, sums: _Sums, scale: Tensor | float, hidden: Any, parameters: list[Tensor]) -> tuple[Any, ...]:
+        """What a PyLayer returns for its inputs. `hidden` is that input's shape and dtype."""
+        scale, (shape, dtype) = scale / sums.gain, hidden
+        dhidden = Assembly(0, self.spans)
+        while sums.hidden:
+            dhidden.add(len(sums.hidden) - 1, cast(precise(sums.hidden.pop()) * scale, dtype))
+        whole = dhidden.take()
+        grads = [
+            None if total is None else hand_over(x, total * scale) for x, total in zip(parameters, sums.parameters)
+        ]
+        return (None if whole is None else whole.reshape(shape), *grads)
+
+
+class SummedLoss(PyLayer):
+    """The upstream gradient is one number, so forward makes the gradients while it has the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, head: Head, dtype: paddle.dtype, wanted: list[bool], *tensors: Tensor) -> Tensor:
+        sums = head.sweep(list(tensors), dtype, wanted, None)
+        ctx.kept = head, sums, (tensors[0].shape, tensors[0].dtype), list(tensors[1:])
+        return paddle.sum(head.losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (head, sums, hidden, parameters), ctx.kept = ctx.kept, None
+        with autocast_level():
+            return head.gradients(sums, grad, hidden, parameters)
+
+
+class TokenLosses(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, head: Head, dtype: paddle.dtype, wanted: list[bool], *tensors: Tensor) -> Tensor:
+        head.sweep(list(tensors), dtype, [False] * 3, None)
+        ctx.kept = head, dtype, wanted, list(tensors)
+        return paddle.clone(head.losses)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        (head, dtype, wanted, tensors), ctx.kept = ctx.kept, None
+        with autocast_level():
+            sums = head.sweep(tensors, dtype, wanted, grad)
+            return head.gradients(sums, 1.0, (tensors[0].shape, tensors[0].dtype), tensors[1:])

@@ -1,0 +1,116 @@
+"""Cross entropy without the whole logits: its arguments and reductions."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import comm
+from ..comm import Group
+from ..kernels import accumulator_dtype, device_kind
+from ..sequence.layout import mean_over_ranks, positive_int, sum_over_ranks
+from ..spec.errors import UsageError
+from ..spec.order import default_loss_tokens
+from ..streaming.conditions import autocast_dtype, autocast_level
+from .logits import Head, SummedLoss, TokenLosses
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    loss_mask: Tensor | None = None,
+    reduction: str = "mean",
+    return_per_token: bool = False,
+    ignore_index: int = -100,
+    transpose_weight: bool | None = None,
+    vocab_size: int | None = None,
+    chunk_size: int | None = None,
+    group: Group | None = None,
+    mp_group: Group | None = None,
+) -> Any:
+    """The float32 cross entropy of `hidden @ weight + bias`, with only `chunk_size` tokens' logits at a time.
+
+    Args:
+        hidden: this rank's `[batch, tokens, hidden]`, or flat `[tokens, hidden]`.
+        weight: `[hidden, vocabulary]`, or a tied embedding's `[vocabulary, hidden]`. If it is square, say which with
+            `transpose_weight`, True for the second.
+        labels: integers `[batch, tokens]`, already shifted. `ignore_index` does not count.
+        loss_mask: like labels; a weight on each token's loss.
+        reduction: "mean" or "sum" over the counted tokens of all ranks of `group` (sep by default). Every rank gets the
+            same value, and the gradient of its own tokens. "none" gives each token's loss, and costs a second pass.
+        return_per_token: return `(loss, each token's loss without a gradient)`.
+        mp_group: the ranks that share the vocabulary: by default fleet's if `weight.is_distributed`. Labels are the
+            same on all of them; hidden is too, or is their shard of the tokens, as `ScatterOp` cuts it.
+        vocab_size: the real size, where the shards are padded.
+    """
+    group = comm.sep_group(group)
+    is_split = mp_group is not None or getattr(weight, "is_distributed", False)
+    mp_group = comm.mp_group(mp_group) if is_split else comm.solo_group()
+    asked = comm.solo_group() if reduction == "none" else group
+    with comm.agreement(mp_group, "chunked_cross_entropy") as facts, comm.agreement(asked, "chunked_cross_entropy"):
+        if reduction not in REDUCTIONS:
+            raise UsageError(f"reduction is {reduction!r}; use {', '.join(REDUCTIONS)}")
+        transposed = _is_transposed(weight, hidden, transpose_weight)
+        columns = weight.shape[0 if transposed else 1]
+        vocab_size = columns * mp_group.nranks if vocab_size is None else positive_int(vocab_size, "vocab_size")
+        _check_labels(labels, loss_mask, vocab_size, ignore_index)
+        by_rank = _shards_of(labels, hidden, mp_group.nranks)
+        tokens = default_loss_tokens(device_kind(), columns) if chunk_size is None else chunk_size
+        size = max(positive_int(tokens, "chunk_size") // by_rank[1], 1)
+        facts.update(hidden=list(hidden.shape), labels=list(labels.shape), chunk_size=size)
+
+    dtype = accumulator_dtype(hidden)
+    counted = labels != ignore_index
+    weights = counted.astype(dtype) * (1 if loss_mask is None else loss_mask.detach().astype(dtype))
+    head = Head(
+        counted.astype("int64") * labels.astype("int64"), weights, by_rank, size, transposed, vocab_size, mp_group
+    )
+    wanted = [paddle.is_grad_enabled() and x is not None and not x.stop_gradient for x in (hidden, weight, bias)]
+    layer = TokenLosses if reduction == "none" else SummedLoss
+    compute_dtype = autocast_dtype() or hidden.dtype
+    with autocast_level():
+        loss = layer.apply(head, compute_dtype, wanted, hidden, weight, *([] if bias is None else [bias]))
+        if reduction == "sum":
+            loss = sum_over_ranks(loss, group)
+        elif reduction == "mean":
+            loss = mean_over_ranks(loss, weights.sum(), group)
+    return (loss, head.losses) if return_per_token else loss
+
+
+def _is_transposed(weight: Tensor, hidden: Tensor, given: bool | None) -> bool:
+    fits = [t for t in (False, True) if weight.ndim == 2 and weight.shape[t] == hidden.shape[-1] and given in (None, t)]
+    if len(fits) != 1:
+        advice = "say with transpose_weight whether its rows are tokens" if fits else "one axis must be hidden's last"
+        raise UsageError(f"weight has shape {list(weight.shape)} and hidden {list(hidden.shape)}; {advice}")
+    return fits[0]
+
+
+def _check_labels(labels: Tensor, loss_mask: Tensor | None, vocab_size: int, ignore_index: int) -> None:
+    if not isinstance(labels, Tensor) or labels.dtype not in (paddle.int32, paddle.int64):
+        raise UsageError(f"labels must be an int32 or int64 tensor, got {getattr(labels, 'dtype', type(labels))}")
+    if loss_mask is not None and loss_mask.shape != labels.shape:
+        raise UsageError(f"loss_mask has shape {list(loss_mask.shape)}, but needs that of labels, {list(labels.shape)}")
+    values = labels.numpy()
+    wrong = values[(values != ignore_index) & ((values < 0) | (values >= vocab_size))]
+    if wrong.size:
+        raise UsageError(f"labels holds {wrong[0]}; use 0 to {vocab_size - 1}, or {ignore_index} to leave a token out")
+
+
+def _shards_of(labels: Tensor, hidden: Tensor, mp: int) -> tuple[int, int, int]:
+    """The labels as (outer, shard, inner), such that shard r holds those of rank r's hidden states."""
+    ours, theirs = list(hidden.shape[:-1]), list(labels.shape)
+    theirs = [math.prod(theirs)] if len(ours) == 1 else theirs
+    if ours == theirs:
+        return 1, 1, math.prod(ours)
+    for axis in range(len(ours)):
+        if theirs == [*ours[:axis], ours[axis] * mp, *ours[axis + 1 :]]:
+            return math.prod(ours[:axis]), mp, math.prod(ours[axis:])
+    raise UsageError(f"labels has shape {list(labels.shape)}, which does not fit hidden's, {list(hidden.shape)}")

@@ -1,0 +1,74 @@
+"""Which part of a whole parameter this rank holds, and its initial value."""
+
+from __future__ import annotations
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+
+from .. import comm
+from ..kernels import cast
+from ..sequence.pieces import pad_to, resized
+from ..spec.seeds import derive_seed
+
+_TILE = 1024  # random weights come in tiles of this edge, so that a rank draws only those that it holds
+
+
+class Placement(NamedTuple):
+    """A rank holds `size` entries of the whole tensor from `start` along `axis`, and perhaps padding after them."""
+
+    whole_shape: tuple[int, ...]
+    axis: int | None
+    start: int
+    size: int
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        """Selects this rank's part of the whole tensor."""
+        own = slice(self.start, self.start + self.size)
+        return tuple(own if axis == self.axis else slice(0, extent) for axis, extent in enumerate(self.whole_shape))
+
+
+def placement(tensor: Tensor) -> Placement:
+    """The placement of a parameter over fleet's mp ranks. `whole_size` on it gives its length without padding."""
+    group, axis = comm.mp_group(), getattr(tensor, "split_axis", None)
+    if axis is None or not getattr(tensor, "is_distributed", False):
+        return Placement(tuple(tensor.shape), None, 0, tensor.shape[0] if tensor.ndim else 1)
+    share = tensor.shape[axis]
+    whole = getattr(tensor, "whole_size", share * group.nranks)
+    start = min(group.rank * share, whole)
+    return Placement(tuple(resized(tensor.shape, axis, whole)), axis, start, min(share, whole - start))
+
+
+def set_own_part(parameter: Tensor, part: np.ndarray | Tensor) -> None:
+    """Give a parameter the values that its placement's `index` selects."""
+    axis = placement(parameter).axis
+    value = cast(paddle.to_tensor(part), parameter.dtype)
+    with paddle.no_grad():
+        paddle.assign(value if axis is None else pad_to(value, axis, parameter.shape[axis]), parameter)
+
+
+def initialize(layer: nn.Layer, seed: int, std: float, prefix: str = "") -> None:
+    """Draw every matrix from a normal distribution, keyed by the seed and its name, so alike at every layout.
+
+    A parameter's own `init_std` overrides `std`. Vectors keep the constant that they were made with.
+    """
+    for name, parameter in layer.named_parameters(prefix):
+        if parameter.ndim == 2:
+            rows, columns = placement(parameter).index
+            values = _normal(derive_seed(seed, name), placement(parameter).whole_shape, rows, columns)
+            set_own_part(parameter, values * np.float32(getattr(parameter, "init_std", std)))
+
+
+def _normal(seed: int, shape: tuple[int, ...], rows: slice, columns: slice) -> np.ndarray:
+    top, left = (part.start - part.start % _TILE for part in (rows, columns))
+    covered = np.empty((rows.stop - top, columns.stop - left), np.float32)
+    for row, column in product(range(top, rows.stop, _TILE), range(left, columns.stop, _TILE)):
+        extent = (min(_TILE, shape[0] - row), min(_TILE, shape[1] - column))
+        tile = np.random.default_rng([seed, row, column]).standard_normal(extent, np.float32)
+        target = covered[row - top : row - top + _TILE, column - left : column - left + _TILE]
+        target[:] = tile[: target.shape[0], : target.shape[1]]
+    return covered[rows.start - top :, columns.start - left :]

@@ -1,0 +1,145 @@
+"""The random and autocast state that a piece of work first ran under, so that it can run again the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
+
+from ..comm import world_group
+from ..kernels import default_generator
+from ..spec.seeds import derive_seed
+
+
+def autocast_dtype() -> paddle.dtype | None:
+    """The dtype that `paddle.amp.auto_cast` gives matmuls here, if it is on."""
+    tracer = framework._dygraph_tracer()
+    return None if tracer._amp_level == core.AmpLevel.O0 else getattr(paddle, tracer._amp_dtype)
+
+
+@contextmanager
+def autocast_level(level: Any = core.AmpLevel.O0) -> Iterator[None]:
+    """Switch autocast alone, off by default. `auto_cast` itself would also add gradient hooks."""
+    tracer = framework._dygraph_tracer()
+    outer, tracer._amp_level = tracer._amp_level, level
+    try:
+        yield
+    finally:
+        tracer._amp_level = outer
+
+
+class _Autocast:
+    def __init__(self) -> None:
+        tracer = framework._dygraph_tracer()
+        self._level, self._dtype, self._lists = tracer._amp_level, tracer._amp_dtype, tracer._get_amp_op_list()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        outer = _Autocast()
+        self._set_rules()
+        try:
+            with autocast_level(self._level):
+                yield
+        finally:
+            outer._set_rules()
+
+    def _set_rules(self) -> None:
+        tracer = framework._dygraph_tracer()
+        tracer._amp_dtype = self._dtype
+        tracer._set_amp_op_list(*self._lists)
+
+
+class _Generators:
+    """The default generator, and those of fleet's tracker."""
+
+    def __init__(self) -> None:
+        self._default = default_generator().get_state()
+        self._tracked = get_rng_state_tracker().get_states_tracker()
+
+    def restore(self) -> None:
+        get_rng_state_tracker().set_states_tracker(self._tracked)
+        default_generator().set_state(self._default)
+
+
+def _fingerprint() -> int:
+    """Stands for the default generator's state. Unlike a draw, it neither moves it nor waits for the device."""
+    return derive_seed(repr(default_generator().get_state().__getstate__()))
+
+
+class Conditions:
+    """The conditions of one op's pieces.
+
+    The default generator is the same on all ranks of a sequence, and must stay so. With `local`, each piece therefore
+    draws from a seed of its own, and the default generator moves by one draw if any piece drew, else not at all.
+    """
+
+    def __init__(self, local: bool = True) -> None:
+        self._local = local
+        self._autocast = _Autocast()
+        self._seed = _fingerprint()
+        self.drew = False
+        self._starts: dict[tuple[str, int], _Generators] = {}
+        self._end: _Generators | None = None
+
+    def key(self, *parts: int) -> int:
+        """A seed for draws that the op makes itself."""
+        self.drew = True
+        return derive_seed(self._seed, *parts)
+
+    @contextmanager
+    def of(self, function: str, piece: int) -> Iterator[None]:
+        """Run a function's piece: afresh the first time, and as it ran then ever after."""
+        run = self._again if (function, piece) in self._starts else self._afresh
+        with self._autocast.restored(), run(function, piece):
+            yield
+
+    def finish(self) -> None:
+        """Leave the generators as they stand after the op."""
+        if self._end is not None:
+            self._end.restore()
+            return
+        if self.drew:
+            paddle.rand([1])
+        self._end = _Generators()
+
+    @contextmanager
+    def _afresh(self, function: str, piece: int) -> Iterator[None]:
+        if not self._local:
+            self._starts[function, piece] = _Generators()
+            yield
+            return
+        generator = default_generator()
+        outer = generator.get_state()
+        generator.manual_seed(derive_seed(self._seed, world_group().rank, function, piece))
+        self._starts[function, piece] = _Generators()
+        start = _fingerprint() if piece == 0 else None  # the first piece speaks for the rest
+        try:
+            yield
+            self.drew |= start is not None and start != _fingerprint()
+        finally:
+            generator.set_state(outer)
+
+    @contextmanager
+    def _again(self, function: str, piece: int) -> Iterator[None]:
+        outer = _Generators()
+        self._starts[function, piece].restore()
+        try:
+            yield
+        finally:
+            outer.restore()
+
+
+@contextmanager
+def local_rng() -> Iterator[None]:
+    """Make random draws, such as dropout on this rank's tokens, differ between ranks.
+
+    Outside it, the default generator still agrees across the sep and mp ranks. Chunked ops do this themselves.
+    """
+    conditions = Conditions()
+    with conditions.of("local", 0):
+        yield
+    conditions.finish()

@@ -1,0 +1,93 @@
+"""The tensors that an op takes, as its pieces see them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from ..kernels import cast
+from ..offload import Store, Ticket
+from ..sequence.pieces import Assembly, narrow
+from ..spec.errors import UsageError
+from ..spec.masks import Span
+
+
+def as_leaf(x: Tensor, needs_grad: bool = True) -> Tensor:
+    leaf = x.detach()
+    leaf.stop_gradient = not (needs_grad and x.is_floating_point())
+    return leaf
+
+
+class Cut:
+    """A tensor of which each piece gets one span along an axis, or, without spans, that is its op's only piece."""
+
+    def __init__(self, tensor: Tensor, axis: int = 0, spans: Sequence[Span] = ()) -> None:
+        self.tensor: Tensor | None = tensor
+        self.needs_grad = not tensor.stop_gradient and tensor.is_floating_point()
+        self._axis, self._spans = axis, spans
+        self._shape, self.dtype = tensor.shape, tensor.dtype
+        self._tickets: list[Ticket] = []
+        self._grad = Assembly(axis, spans or [Span(0, 1)])
+
+    def piece(self, index: int) -> Tensor:
+        if self.tensor is None:
+            return self._tickets[index].get()
+        return narrow(self.tensor, self._axis, self._spans[index]) if self._spans else self.tensor
+
+    def release(self, store: Store | None) -> None:
+        """Let go of the tensor, keeping its pieces in the store if one is given."""
+        if store is not None:
+            self._tickets = [store.put(self.piece(index).detach()) for index in range(len(self._spans) or 1)]
+        self.tensor = None
+
+    def prefetch(self, index: int) -> None:
+        if self._tickets:
+            self._tickets[index].prefetch()
+
+    def free(self, index: int) -> None:
+        if self._tickets:
+            self._tickets[index].free()
+
+    def add_grad(self, index: int, grad: Tensor | None) -> None:
+        if self.needs_grad and grad is not None:
+            self._grad.add(index, cast(grad.detach(), self.dtype))
+
+    def take_grad(self) -> Tensor:
+        grad = self._grad.take()
+        return paddle.zeros(self._shape, self.dtype) if grad is None else grad
+
+
+Operand = Cut | Tensor  # a plain tensor goes whole to every piece
+
+
+def operands_beside(
+    x: Tensor, extras: Sequence[Tensor], axis: int, spans: Sequence[Span], per_token: Sequence[bool] | None = None
+) -> list[Operand]:
+    """x cut along the axis, then its extras: cut alike if they are per token, and whole if not."""
+    if per_token is None:
+        per_token = [_is_per_token(extra, x, axis, number) for number, extra in enumerate(extras)]
+    if len(per_token) != len(extras):
+        raise UsageError(f"per_token has {len(per_token)} entries for {len(extras)} extras; give one for each")
+    for number, (extra, cut) in enumerate(zip(extras, per_token)):
+        if cut and (extra.ndim <= axis or extra.shape[axis] != x.shape[axis]):
+            raise UsageError(
+                f"extra {number} is per token, so it needs {x.shape[axis]} along axis {axis}, got {list(extra.shape)}"
+            )
+    return [Cut(t, axis, spans) if cut else t for t, cut in zip([x, *extras], [True, *per_token])]
+
+
+def _is_per_token(extra: Tensor, x: Tensor, axis: int, number: int) -> bool:
+    if not isinstance(extra, Tensor):
+        raise UsageError(f"extra {number} is a {type(extra).__name__}; extras are tensors, so bind it in the function")
+    if extra.ndim <= axis or extra.shape[axis] != x.shape[axis] or x.shape[axis] == 1:
+        return False
+    if extra.ndim >= x.ndim or not extra.is_floating_point():
+        return True
+    if extra.shape[-1] % x.shape[-1] == 0:
+        raise UsageError(
+            f"extra {number} of shape {list(extra.shape)} could be per token or per sample beside x of shape "
+            f"{list(x.shape)}; say which with per_token=[...]"
+        )
+    return True

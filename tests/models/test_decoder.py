@@ -1,0 +1,163 @@
+import numpy as np
+import paddle
+import pytest
+from paddle.base import core
+
+import paddle_seqpar as sp
+from paddle_seqpar import comm
+from tests import plain
+from tests.attention.cases import assert_close
+from tests.ranks import on_ranks, run_on_ranks
+from tests.reference import as_array
+
+from .whole import whole_gradients, whole_weights
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 67,
+    "hidden_size": 24,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "initializer_range": 0.2,
+}
+MODELS = {
+    "llama": LLAMA,
+    "tied": {**LLAMA, "num_key_value_heads": 2, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    "mistral": {**LLAMA, "model_type": "mistral", "sliding_window": 5},
+    "qwen3": {**LLAMA, "model_type": "qwen3", "head_dim": 8},
+    "gpt2": {
+        "model_type": "gpt2",
+        "vocab_size": 67,
+        "n_embd": 16,
+        "n_layer": 2,
+        "n_head": 2,
+        "n_positions": 32,
+        "initializer_range": 0.2,
+        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
+    },
+}
+LAYOUTS = [{}, {"sep": 2}, {"sep": 4}, {"mp": 2}, {"mp": 2, "sep": 2}]
+IDS = np.random.default_rng(0).integers(67, size=(2, 27))
+DOCUMENTS = np.array([[0] * 11 + [1] * 16, [0] * 20 + [-1] * 7])
+
+
+def build(name="llama", **keys):
+    return sp.build_model({"model": MODELS[name], "chunk_size": 12, **keys})
+
+
+def check_against_plain(model, tolerance=2e-5):
+    labels = np.where(np.arange(27) % 5 == 3, -100, IDS)
+    loss = model(IDS, labels, DOCUMENTS)
+    loss.backward()
+
+    weights = whole_weights(model)
+    logits = plain.decoder_logits(model.architecture, weights, IDS, DOCUMENTS)
+    targets = np.where((DOCUMENTS[:, 1:] == DOCUMENTS[:, :-1]) & (DOCUMENTS[:, 1:] >= 0), labels[:, 1:], -100)
+    expected = plain.token_losses(logits[:, :-1], targets).sum() / int((targets != -100).sum())
+    expected.backward()
+
+    assert_close(loss, float(expected), tolerance)
+    grads = whole_gradients(model)
+    assert set(grads) == {name for name, p in model.named_parameters() if not p.stop_gradient}
+    for name, grad in grads.items():
+        assert_close(grad, as_array(weights[name].grad), tolerance, name)
+    real = paddle.to_tensor(DOCUMENTS >= 0)
+    assert_close(model(IDS, document_ids=DOCUMENTS)[real], as_array(logits[real]), tolerance)
+
+
+def check_families_and_settings():
+    settings = [
+        {},
+        {"recompute": True},
+        {"recompute": True, "offload": "disk"},
+        {"offload": "disk"},
+        {"chunk_size": 99},
+    ]
+    for index, name in enumerate(MODELS):
+        check_against_plain(build(name, **settings[(index + comm.world_group().nranks) % 5]))
+    check_against_plain(build(bf16=True, recompute=True), 5e-2)
+    check_against_plain(build("tied", fp16=True), 1e-2)
+    return {name: as_array(weight) for name, weight in whole_weights(build()).items()}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_loss_logits_and_gradients_match_a_plain_model_from_the_same_weights(layout):
+    first, *_ = run_on_ranks(check_families_and_settings, **layout)
+    (alone,) = run_on_ranks(lambda: whole_weights(build()))
+    for name, weight in alone.items():
+        np.testing.assert_array_equal(first[name], as_array(weight), name)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@on_ranks(mp=2, sep=2)
+def test_frozen_parameters_get_no_gradient_and_the_rest_get_theirs(recompute):
+    model = build("tied", recompute=recompute)
+    for name, parameter in model.named_parameters():
+        parameter.stop_gradient = name.startswith("embedding") or name.endswith("proj.weight")
+    check_against_plain(model)
+
+
+@on_ranks(sep=2)
+def test_a_packed_document_has_the_logits_that_it_has_alone():
+    model = build()
+    packed = model(IDS[:1], document_ids=DOCUMENTS[:1])
+    for part in (slice(11), slice(11, None)):
+        assert_close(packed[:, part], as_array(model(IDS[:1, part])), 1e-5)
+
+
+@on_ranks(mp=2, sep=2)
+def test_recompute_and_offload_replay_every_dropout():
+    fields = {**MODELS["gpt2"], **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.3)}
+    results = []
+    for keys in ({}, {"recompute": True, "offload": "disk"}):
+        model = sp.build_model({"model": fields, "chunk_size": 12, **keys})
+        paddle.seed(1)
+        model(IDS, IDS).backward()
+        results.append(whole_gradients(model))
+        assert len(model.settings.store) == 0
+    for name, grad in results[0].items():
+        assert_close(results[1][name], as_array(grad), 1e-6, name)
+    model.eval()
+    assert float(model(IDS, IDS)) == float(model(IDS, IDS))
+
+
+def bytes_per_token(training, **keys):
+    """How much the allocator's peak grows with the length, in hidden states of one rank's tokens."""
+    fields = {**LLAMA, "vocab_size": 1024, "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3}
+    model = sp.build_model({"model": fields, "chunk_size": 128, **keys})
+    peaks = []
+    for length in (2048, 1024, 2048):
+        ids = np.zeros((1, length), int)
+        core.host_memory_stat_reset_peak_value("Allocated", 0)
+        with paddle.set_grad_enabled(training):
+            loss = model(ids, ids)
+            if training:
+                loss.backward()
+        peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
+    return (peaks[2] - peaks[1]) / (512 * 96 * 4)
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="reads the host allocator")
+@on_ranks(sep=2)
+def test_doubling_the_length_adds_only_a_few_local_hidden_states():
+    # Logits would be 10 of them, the feed-forward's activations 12 a layer, and one head's scores 60.
+    assert bytes_per_token(training=False) < 5
+    assert bytes_per_token(training=True, recompute=True) < 12
+    assert bytes_per_token(training=True, recompute=True, offload="disk") < 4.5
+
+
+@on_ranks(mp=2, sep=2)
+def test_one_ranks_bad_batch_stops_all_with_the_cause():
+    model, last = build(), comm.world_group().rank == 3
+    with pytest.raises(sp.UsageError, match="input_ids holds 67"):
+        model(np.full((1, 8), 67 if last else 0))
+    with pytest.raises(sp.UsageError, match=r"disagree.*shape"):
+        model(np.zeros((1, 9 if last else 8), int))
+
+
+def test_a_config_for_other_degrees_is_refused():
+    sp.init_fleet()
+    with pytest.raises(sp.UsageError, match="sep_parallel_size 2, but fleet's is 1"):
+        build(sep_parallel_size=2)
