@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -72,8 +73,8 @@ class _DocumentEncoder:
             text = record["text"]
             if not isinstance(text, str):
                 raise UsageError(f"text is {brief(text)}, but must be a string")
-            for ids in self._framed(text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK)):
-                self._writer.add(self._in_vocabulary(ids, "token id"))
+            for part in self._framed(text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK)):
+                self._writer.add(self._in_vocabulary(part, "token id"))
         else:
             raise UsageError(f"the line has the fields {brief(list(record))}, but needs text, messages or input_ids")
 
@@ -108,8 +109,14 @@ def _integers(record: dict[str, Any], name: str) -> list[int]:
     if not isinstance(values, list):
         raise UsageError(f"{name} is {brief(values)}, but must be a list of integers")
     if set(map(type, values)) - {int}:
-        bad = next(value for value in values if type(value) is not int)
-        raise UsageError(f"{name} holds {brief(bad)}, but must hold only integers")
+        values = [_whole_number(value, name) for value in values]
     if len(values) != len(record["input_ids"]):
         raise UsageError(f"{name} has {len(values)} values, but input_ids has {len(record['input_ids'])}")
     return values
+
+
+def _whole_number(value: Any, name: str) -> int:
+    """Tables export 5 as 5.0 or "5"."""
+    if not re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", str(value)):
+        raise UsageError(f"{name} holds {brief(value)}, but must hold only integers")
+    return int(str(value).partition(".")[0])

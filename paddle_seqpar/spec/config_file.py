@@ -69,6 +69,7 @@ def parse_yaml(text: str, source: str) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         hint = "; indent with spaces, not tabs" if "\\t" in cause else ""
+        hint += "; the text has no-break spaces, which YAML does not take for spaces" if "\xa0" in text else ""
         raise UsageError(f"{source}, line {line}: not valid YAML: {cause}{hint}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{source}: not UTF-8 YAML text: {str(error).splitlines()[0]}") from None

@@ -64,6 +64,7 @@ BAD_FILES = {
     "line 1: not UTF-8": "seed: 1".encode("utf-16"),
     "not tabs": "model:\n\tmodel_type: llama",
     "a space after each colon": "seed:1",
+    "no-break spaces": "seed:\xa01\nbf16: true",
     "is empty": "# nothing\n",
     "2 YAML documents": "seed: 1\n---\nseed: 2",
     "is not supported": "seed: !!python/object/apply:os.getpid []",
