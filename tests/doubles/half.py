@@ -6,9 +6,10 @@ from paddle import _C_ops
 from .gpu import require
 
 _HALF = (paddle.float16, paddle.bfloat16)
-_OPS = "matmul add subtract multiply scale silu silu_grad gelu gelu_grad relu relu_grad swiglu swiglu_grad layer_norm"
+_ARITHMETIC = "matmul add subtract multiply scale gather_nd where layer_norm"
+_ACTIVATIONS = "silu silu_grad gelu gelu_grad relu relu_grad swiglu swiglu_grad"
 _METHODS = "__add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ __matmul__ sum clip"
-_NEVER_MIXED = ("matmul", "__matmul__", "swiglu", "swiglu_grad", "silu_grad", "gelu_grad", "relu_grad")
+_NEVER_MIXED = ("matmul", "__matmul__", "where", "swiglu", "swiglu_grad", "silu_grad", "gelu_grad", "relu_grad")
 
 
 def _rounding(name, op):
@@ -28,7 +29,7 @@ def _rounding(name, op):
 
 
 def install(patch):
-    for owner, names in ((_C_ops, _OPS), (paddle.Tensor, _METHODS), (paddle, "matmul")):
+    for owner, names in ((_C_ops, _ARITHMETIC), (_C_ops, _ACTIVATIONS), (paddle.Tensor, _METHODS), (paddle, "matmul")):
         for name in names.split():
             patch.setattr(owner, name, _rounding(name, getattr(owner, name)))
     add = _rounding("add_", paddle.add)
@@ -37,4 +38,12 @@ def install(patch):
     def add_(x, y):
         return paddle.assign(add(x, y), x) if x.dtype in _HALF else real_add_(x, y)
 
+    real_concat = _C_ops.concat
+
+    def concat(parts, axis, out=None):
+        if parts[0].dtype != paddle.bfloat16 or all(part.stop_gradient for part in parts):
+            return real_concat(parts, axis, out=out)
+        return real_concat([part.astype("float32") for part in parts], axis).astype("bfloat16")  # for its backward
+
     patch.setattr(_C_ops, "add_", add_)
+    patch.setattr(_C_ops, "concat", concat)

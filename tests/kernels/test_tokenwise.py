@@ -182,3 +182,11 @@ def test_the_default_generator_replays_draws():
     first = paddle.rand([4]).numpy()
     kernels.default_generator().set_state(state)
     np.testing.assert_array_equal(paddle.rand([4]).numpy(), first)
+
+
+def test_without_amp_suspends_a_callers_auto_cast(monkeypatch):
+    amp, levels = paddle.base.core._get_amp_attrs(), paddle.base.core.AmpLevel
+    monkeypatch.setattr(amp, "_amp_level", levels.O1)  # on a CPU, auto_cast itself leaves it off
+    with kernels.without_amp():
+        assert amp._amp_level == levels.O0
+    assert amp._amp_level == levels.O1
