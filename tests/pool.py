@@ -1,15 +1,18 @@
 """A set of rank processes that run one function after another. Tests use it through ranks.py."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
 import reprlib
+import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
 from contextlib import ExitStack
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest import mock
 
@@ -20,6 +23,8 @@ from paddle_seqpar.comm.workarounds.gloo_groups import reserved_port
 
 GPUS = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOG_minloglevel": "1"}
+_FREEZE_WHEN_IDLE = sys.platform == "linux" and not GPUS
+_PR_SET_PDEATHSIG = 1
 _serving = False
 
 
@@ -75,9 +80,12 @@ class Pool:
         """Each rank's `call()`. The first failure ends the pool, since the others may wait for that rank for ever."""
         job = pickle.dumps(call)
         try:
+            self._signal(signal.SIGCONT)
             for _, pipe, _ in self._ranks:
                 pipe.send_bytes(job)
-            return self._collect(timeout, may_die)
+            results = self._collect(timeout, may_die)
+            self._signal(signal.SIGSTOP)
+            return results
         except BaseException:
             self.close()
             raise
@@ -88,6 +96,12 @@ class Pool:
         self._show_output()
         self.closed = True
         self._held.close()
+
+    def _signal(self, number):
+        """Idle ranks are frozen, because each Gloo group has threads that wake a hundred times a second."""
+        for process, _, _ in self._ranks if _FREEZE_WHEN_IDLE else ():
+            if process.is_alive():
+                os.kill(process.pid, number)
 
     def _collect(self, timeout, may_die):
         results = [None] * len(self._ranks)
@@ -125,6 +139,10 @@ def _serve(pipe, environment, log_path):
     global _serving
     _serving = True
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if _FREEZE_WHEN_IDLE:
+        # A frozen rank cannot exit by itself. The kernel ends it with the fork server, which it must not keep alive.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        os.close(forkserver._forkserver._forkserver_alive_fd)
     os.environ.update(environment)
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
     os.dup2(log, 1)

@@ -10,7 +10,7 @@ from ..spec.errors import UsageError
 from .gloo import GlooTransport
 from .groups import Group
 from .nccl import NcclTransport
-from .transport import REDUCE_OPS, Pending, Transport
+from .transport import REDUCE_OPS, Pending, Transport, packed
 
 
 def transport_for(group: Group) -> Transport:
@@ -124,7 +124,7 @@ def _around(x: Tensor, axis: int) -> tuple[list[int], int, list[int]]:
 
 
 def _flat(x: Tensor) -> Tensor:
-    return x.detach().contiguous().reshape([-1])  # detached first: `contiguous` changes its tensor
+    return packed(x).reshape([-1])
 
 
 def _in_place(x: Tensor, group: Group, start: Callable[[Transport, Tensor], Pending[Tensor]]) -> Pending[Tensor]:

@@ -4,20 +4,21 @@ Every call has finished when it returns.
 """
 
 import math
-from collections.abc import Iterator
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
 from .groups import Group
-from .transport import REDUCE_OPS, Pending, reporting_lost_ranks
+from .transport import REDUCE_OPS, Pending, packed, reporting_lost_ranks
 from .workarounds.gloo_groups import link_to
 from .workarounds.gloo_timeout import extend_timeouts
 
 # Gloo's float16 sum overflows, its bfloat16 sum rounds at every rank, and it ends the process on these other types.
 _REDUCED_AS = {paddle.float16: paddle.float32, paddle.bfloat16: paddle.float32, paddle.int16: paddle.int32}
 _SENT_AS_IS = {paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64, paddle.int32, paddle.int64, paddle.bool}
+
+_linked_groups: set[int] = set()
 
 
 class GlooTransport:
@@ -52,13 +53,21 @@ class GlooTransport:
 
     def all_to_all(self, parts: list[Tensor], shapes: list[list[int]]) -> Pending[list[Tensor]]:
         received = {peer: self._exchange(peer, parts[peer], shapes[peer]) for peer in self._peers()}
-        received[self.group.rank] = parts[self.group.rank].contiguous()
+        received[self.group.rank] = packed(parts[self.group.rank])
         return Pending.done([received[rank] for rank in range(self.group.nranks)])
 
-    def _peers(self) -> Iterator[int]:
+    def _peers(self) -> list[int]:
         """Every other rank once. In round r, ranks whose sum is r meet, so no one waits for a busy partner."""
         rank, size = self.group.rank, self.group.nranks
-        return (peer for turn in range(size) if (peer := (turn - rank) % size) != rank)
+        peers = [peer for turn in range(size) if (peer := (turn - rank) % size) != rank]
+        if size > 2 and self.group.id not in _linked_groups:
+            # Linking waits in a store, which would not notice a dead peer and which ends with rank 0: meet around it.
+            self.all_reduce(paddle.zeros([1]), "sum")
+            for peer in peers:
+                link_to(self.group, peer)
+            self.all_reduce(paddle.zeros([1]), "sum")
+            _linked_groups.add(self.group.id)
+        return peers
 
     def _exchange(self, peer: int, part: Tensor, shape: list[int]) -> Tensor:
         received = paddle.empty(shape, part.dtype)
@@ -69,7 +78,7 @@ class GlooTransport:
             for verb, tensor in steps:
                 if math.prod(tensor.shape):
                     link, end = link_to(self.group, peer)
-                    getattr(link, verb)(_on_wire(tensor.contiguous()), end, True)
+                    getattr(link, verb)(_on_wire(packed(tensor)), end, True)
         return received
 
 

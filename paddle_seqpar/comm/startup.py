@@ -14,7 +14,7 @@ from ..spec.seeds import derive_seed
 from .groups import current_mesh, pp_group, replica, world_group
 from .handshake import agreement
 from .transport import reporting_lost_ranks
-from .workarounds import fleet_setup, gloo_groups, gloo_timeout
+from .workarounds import chatter, fleet_setup, gloo_groups, gloo_timeout
 
 _LONGEST_TIMEOUT = 2_000_000  # seconds; NCCL takes it as 32-bit milliseconds
 
@@ -58,7 +58,7 @@ def init_fleet(
         raise UsageError(f"seed is {seed!r}. Give a whole number.")
     prepare_fleet(timeout)
     if current_mesh() is None:
-        with fleet_setup.quiet_start(), reporting_lost_ranks():
+        with chatter.quiet_start(), reporting_lost_ranks():
             if _on_cpu() and dist.get_world_size() > 1:
                 with gloo_groups.prompt_sockets():
                     paddle.base.core.create_or_get_global_tcp_store()

@@ -103,18 +103,19 @@ def test_a_pipeline_of_four_matches_one_process():
     np.testing.assert_allclose(run_on_fresh_ranks(4, pipeline_step, 4), [expected] * 4, rtol=1e-5)
 
 
-def test_one_plain_process_starts_quietly_and_trains():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_script_starts_quietly_and_trains(ranks):
     script = """
 import sys, paddle, paddle_seqpar as sp
 from paddle.distributed import fleet
 print("imported", file=sys.stderr)
-sp.init_fleet()
+sp.init_fleet(sep=paddle.distributed.get_world_size())
 layer = paddle.nn.Linear(1, 1)
 model, optimizer = fleet.distributed_model(layer), paddle.optimizer.SGD(1.0, layer.parameters())
 model(paddle.ones([1])).backward()
 fleet.distributed_optimizer(optimizer).step()
 print(layer.bias.item())
 """
-    (finished,) = launch(["-c", script])
-    assert finished.stdout == "-1.0\n", finished.stderr
-    assert finished.stderr.endswith("imported\n")
+    for finished in launch(["-c", script], ranks, env={"GLOG_minloglevel": "0"}):
+        assert finished.stdout == f"-{ranks}.0\n", finished.stderr
+        assert finished.stderr.endswith("imported\n")

@@ -1,8 +1,5 @@
 """Corrections to how fleet starts and wraps a model."""
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -37,18 +34,3 @@ def accept_any_layer_in_one_process() -> None:
         return MetaParallelBase(model, fleet.get_hybrid_communicate_group(), strategy)
 
     vars(import_module("paddle.distributed.fleet.model"))["NoPipelineParallel"] = wrap
-
-
-@contextmanager
-def quiet_start() -> Iterator[None]:
-    """Starting prints a banner of flags and a log on every rank, and warns about each group of one."""
-    fleet.set_log_level("ERROR")
-    banner = parallel._print_modified_flags
-    parallel._print_modified_flags = lambda modified_flags: None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Currently not a parallel execution|Current global rank")
-            yield
-    finally:
-        parallel._print_modified_flags = banner
-        fleet.set_log_level("WARNING")

@@ -14,6 +14,7 @@ from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
 from . import gloo_timeout
+from .chatter import quiet_stores
 
 _FIRST_PAIR_ID = 1 << 30  # far above the ids that Paddle counts out
 _stock_process_group = collective._new_process_group_impl
@@ -98,6 +99,7 @@ def _route(verb: str) -> None:
     setattr(module, name, routed)
 
 
+@quiet_stores()
 def _connect(group_id: int, rank: int, size: int) -> Any:
     directory, key = core.create_or_get_global_tcp_store(), f"paddle_seqpar/store/{group_id}"
     if rank == 0:
