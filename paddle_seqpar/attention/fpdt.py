@@ -102,10 +102,8 @@ class _Fpdt(Job):
 
     def _attend(self, arrivals: Iterator[Tiles], step: Step) -> Pending[list[Tensor]]:
         self._shelve(step, arrivals)
-        outs = []
-        for row in step.rows if self._has_heads else ():
-            outs.append([self._tiles.forward(row, self._keeps_results)])
-            self._shelf.free([] if self.keeps_graphs else ["q"], row.queries)
+        rows = step.rows if self._has_heads else ()
+        outs = [[self._tiles.forward(row, self.keeps_graphs, self._keeps_results)] for row in rows]
         for tile in (tile for chunk in step.retire for tile in self._tiles_of(chunk) if not self.keeps_graphs):
             self._shelf.free(["kv"], tile)
         return self._routes[step.chunk.stream].to_tokens(step.chunk.number, outs, "q", self._batch, self._dtype)
@@ -120,12 +118,12 @@ class _Fpdt(Job):
             if arrivals is not None:
                 self._shelve(step, arrivals)
             for row, (out, dout) in zip(step.rows, incoming.wait()):
-                self._shelf.put("dq", row.queries, [self._tiles.backward(row, out, dout)], step.chunk in step.retire)
+                self._tiles.backward(row, out, dout, retires=step.chunk in step.retire)
             for chunk in fetched_ahead(step.retire, self._prefetch_grads):
                 leaving.push(partial(self._finish_grads, chunk, self._send_grads(chunk)))
         leaving.flush()
-        if self._tiles.dbias is not None and self._bias is not None and not self._bias.stop_gradient:
-            hand_over(self.stand_ins.of(self._bias), self._tiles.dbias)
+        if self._bias is not None and not self._bias.stop_gradient:
+            hand_over(self.stand_ins.of(self._bias), self._tiles.bias_grad)
 
     def _arrivals(self, steps: Sequence[Step]) -> Iterator[Tiles]:
         chunks = [chunk for step in steps for chunk in step.arrive]
@@ -153,7 +151,7 @@ class _Fpdt(Job):
             roles = self._roles[chunk.stream]
             for tile, tensors in zip(self._tiles_of(chunk), arriving.wait()):
                 if "q" in roles:
-                    self._shelf.put("q", tile, tensors[:1], chunk == step.chunk and not self.keeps_graphs)
+                    self._shelf.put("q", tile, tensors[:1], needed_now=chunk == step.chunk)
                 if "k" in roles:
                     self._shelf.put("kv", tile, tensors[-2:])
 

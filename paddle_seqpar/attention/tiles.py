@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from itertools import pairwise
 
 import paddle
@@ -33,16 +34,22 @@ class TileAttention:
         self._query_length = problem.streams[self._biased[0]].layout.seq_len
         self._bias_rows = heads.queries.shifted(-problem.heads.queries.start)
         self._bias = None if problem.bias is None else problem.bias.detach()
-        self.dbias: Tensor | None = None
+
+    @cached_property
+    def bias_grad(self) -> Tensor:
+        """The whole bias's gradient, which is zero outside this rank's heads."""
+        return _accumulator(self._bias)
 
     def choose_kernel(self, dtype: paddle.dtype) -> None:
         self._kernel = attention_kernel(
             dtype, self._head_dim, bias=self._bias is not None, dropout=self._dropout > 0, name=self._kernel_name
         )
 
-    def forward(self, row: Row, keep_lse: bool) -> Tensor:
+    def forward(self, row: Row, keep_q: bool, keep_lse: bool) -> Tensor:
         """The output for a tile of queries."""
-        (q,) = self._shelf.get("q", row.queries)
+        (q,) = self._shelf.take("q", row.queries)
+        if keep_q:
+            self._shelf.put("q", row.queries, [q])
         state = State.empty(q)
         for keys in row.keys:
             k, v = self._shelf.get("kv", keys)
@@ -52,8 +59,8 @@ class TileAttention:
             self._shelf.put("lse", row.queries, [state.lse])
         return state.out
 
-    def backward(self, row: Row, out: Tensor, dout: Tensor) -> Tensor:
-        """The gradient of a tile of queries. Those of the keys and values that it sees grow on the shelf."""
+    def backward(self, row: Row, out: Tensor, dout: Tensor, retires: bool) -> None:
+        """Shelve a tile's "dq", and add to the "dkv" of its keys. `retires` says that its chunk leaves next."""
         (q,), (lse,) = self._shelf.take("q", row.queries), self._shelf.take("lse", row.queries)
         dq = _accumulator(q)
         for keys in row.keys:
@@ -64,10 +71,12 @@ class TileAttention:
             grads = Gradients(dq, dk, dv, None if block.bias is None else _accumulator(block.bias))
             self._kernel.backward(q, (k, v), block, State(out, lse), dout, grads)
             dq = grads.dq
-            self._shelf.put("dkv", keys, [grads.dk, grads.dv])
+            self._shelf.put("dkv", keys, [grads.dk, grads.dv], needed_now=keys.chunk == row.queries.chunk and retires)
             if grads.dbias is not None:
-                self._add_dbias(block, grads.dbias)
-        return dq
+                self.bias_grad[slice(*self._bias_rows), slice(*self._distances(block.queries, block.keys))] += (
+                    grads.dbias
+                )
+        self._shelf.put("dq", row.queries, [dq], needed_now=retires)
 
     def take_key_grads(self, keys: Tile, batch: int, dtype: paddle.dtype) -> list[Tensor]:
         self._shelf.free(["kv"], keys)
@@ -100,12 +109,6 @@ class TileAttention:
 
     def _distances(self, queries: Span, keys: Span) -> Span:
         return Span(keys.start - queries.stop, keys.stop - queries.start - 1).shifted(self._query_length)
-
-    def _add_dbias(self, block: Block, dbias: Tensor) -> None:
-        if self.dbias is None and self._bias is not None:
-            self.dbias = paddle.zeros(self._bias.shape, dbias.dtype)
-        if self.dbias is not None:
-            self.dbias[slice(*self._bias_rows), slice(*self._distances(block.queries, block.keys))] += dbias
 
 
 def _accumulator(like: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class Embedding(nn.Layer):
         """-> `[batch, local tokens, hidden]`."""
         # mp ranks look up the same tokens and share out the sum, which they must do a chunk at a time.
         ids = context.tokens if context.layout.mp_group.nranks > 1 else [concat(context.tokens, 1)]
-        x = widen(concat([self.tokens(each) for each in ids], 1))
+        x = concat([widen(self.tokens(each)) for each in ids], 1)
         if self.positions is not None:
             x = x + nn.functional.embedding(context.local["position_ids"], widen(self.positions))
         if self.rate:

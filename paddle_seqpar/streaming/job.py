@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import paddle
@@ -55,7 +57,10 @@ class Job(ABC):
             anchor = [as_leaf(paddle.zeros([1]))] if self._opaque else []
             cuts = [cut.tensor for cut in self._cuts if cut.needs_grad]
             outputs = _Node.apply(self, *cuts, *self.stand_ins.originals, *anchor)
-            return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        for output in outputs:
+            output.register_hook(partial(_refuse_second_backward, weakref.ref(self)))
+        return outputs
 
     def _run_forward(self) -> list[Tensor]:
         outputs = [view(output.detach()) for output in self.forward()]
@@ -81,6 +86,10 @@ class _Node(PyLayer):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         job, ctx.job = ctx.job, None
-        if job is None:
-            raise RuntimeError("backward frees a chunked op's chunks, so it can run only once; run forward again")
         return job._run_backward(grads)
+
+
+def _refuse_second_backward(job: weakref.ref[Job], _: Tensor) -> None:
+    """Paddle would crash before it reached the node."""
+    if job() is None:
+        raise RuntimeError("backward frees a chunked op's chunks, so it can run only once; run forward again")

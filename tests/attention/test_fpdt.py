@@ -79,7 +79,7 @@ def test_dropout_differs_between_tokens_heads_ranks_and_calls():
     kept = comm.all_gather(paddle.concat(calls), comm.dp_group()).numpy().reshape(-1, 32) > 0
     assert len(np.unique(kept, axis=0)) == len(kept)
     assert abs(kept.mean() - 0.5) < 0.02
-    draws = comm.gather_json(float(paddle.rand([1])), layout.group)
+    draws = comm.gather_json(float(paddle.rand([])), layout.group)
     assert draws[0] == draws[1]
 
 

@@ -71,7 +71,7 @@ def test_dropout_differs_by_rank_and_the_default_generator_stays_in_step():
     attention = sp.DistributedAttention(lambda q, k, v: paddle.nn.functional.dropout(v, 0.5), gather_idx=1)
     out = attention(*[paddle.ones([1, 16, 2, 8])] * 3).numpy()
     assert (out[:, :, 0] != out[:, :, 1]).any()
-    assert len(set(comm.gather_json(float(paddle.rand([1])), comm.sep_group()))) == 1
+    assert len(set(comm.gather_json(float(paddle.rand([])), comm.sep_group()))) == 1
 
 
 @on_ranks(sep=2)

@@ -120,7 +120,8 @@ def test_data_parallel_sees_each_parameter_once():
 
     group, model = fleet.get_hybrid_communicate_group().get_data_parallel_group(), Model()
     x = random(5, 6) * (group.rank + 1)
-    paddle.DataParallel(model, group=group)(x).sum().backward()
+    wrapped = paddle.DataParallel(model, group=group)
+    wrapped(x).sum().backward()
     assert_close(model.linear.weight.grad, as_array(summed(x.sum(0), group))[:, None].repeat(6, 1) / 2, 1e-6)
 
 
