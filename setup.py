@@ -22,21 +22,24 @@ class BuildLibraries(build_ext):
         return os.path.join(*fullname.split(".")) + ".kernels.so"
 
     def build_extensions(self):
-        self.parallel = None  # all builds write the same object file
+        self.parallel = None  # the instruction sets all write the same object file
         super().build_extensions()
 
 
-setup(
-    cmdclass={"build_ext": BuildLibraries},
-    ext_modules=[
-        Extension(
-            f"paddle_seqpar.kernels.native.{name}",
-            [f"{SOURCES}/library.cpp"],
-            depends=sorted(glob(f"{SOURCES}/*.h")),
-            extra_compile_args=FLAGS + flags,
-            extra_link_args=["-pthread"],
-            optional=True,  # without a compiler, the portable kernel runs instead
-        )
-        for name, flags in INSTRUCTION_SETS.items()
-    ],
-)
+def library(name, source, flags=(), libraries=()):
+    return Extension(
+        f"paddle_seqpar.kernels.native.{name}",
+        [f"{SOURCES}/{source}"],
+        depends=sorted(glob(f"{SOURCES}/*.h")),
+        extra_compile_args=[*FLAGS, *flags],
+        extra_link_args=["-pthread"],
+        libraries=list(libraries),
+        optional=True,  # without a compiler, the portable kernel runs instead
+    )
+
+
+extensions = [library(name, "library.cpp", flags) for name, flags in INSTRUCTION_SETS.items()]
+if platform.libc_ver()[0] == "glibc" and platform.machine() in ("x86_64", "aarch64"):
+    extensions.append(library("block_cache", "block_cache.cpp", libraries=["dl"]))
+
+setup(cmdclass={"build_ext": BuildLibraries}, ext_modules=extensions)

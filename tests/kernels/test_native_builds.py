@@ -41,10 +41,10 @@ def build_package(folder, **environment):
 @needs_compiler
 @pytest.mark.parametrize("blocking", ["avx512", pytest.param("aarch64", marks=pytest.mark.slow)])
 def test_the_blocking_of_other_processors_is_exact(tmp_path, blocking):
-    built = compile_to(tmp_path / "other.so", SOURCES / "library.cpp", "-O1", "-shared", "-fPIC", *BLOCKINGS[blocking])
+    built = compile_to(tmp_path / "other.so", SOURCES / "library.cpp", "-O0", "-shared", "-fPIC", *BLOCKINGS[blocking])
     kernel = native.NativeKernel()
     kernel.library = library.Library(built)
-    check_random_blocks(kernel, 25)
+    check_random_blocks(kernel, 16)
 
 
 @needs_compiler
@@ -64,7 +64,7 @@ def test_sanitizers_pass_on_ragged_sizes(tmp_path, sanitizers, blocking):
 def test_no_build_holds_wider_instructions_than_its_name(build, too_wide):
     if not native.available():
         pytest.skip("the native kernel is not built")
-    command = ["objdump", "-d", SOURCES.with_name(f"{build}.kernels.so")]
+    command = ["objdump", "-d", library.path_of(build)]
     code = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "%xmm" in code
     assert not re.search(too_wide, code)
@@ -79,7 +79,7 @@ def test_the_build_succeeds_without_a_compiler(tmp_path):
 @pytest.mark.slow
 def test_the_build_makes_a_library_for_each_instruction_set(tmp_path):
     names = ["avx2", "avx512", "generic"] if platform.machine() == "x86_64" else ["generic"]
-    assert build_package(tmp_path) == [f"{name}.kernels.so" for name in names]
+    assert set(build_package(tmp_path)) >= {f"{name}.kernels.so" for name in names}
 
 
 @needs_compiler

@@ -63,9 +63,14 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def path_of(name: str) -> Path:
+    """Where setup.py puts the library `name`, if it could build it."""
+    return Path(__file__).with_name(f"{name}.kernels.so")
+
+
 @functools.cache
 def _open(instruction_set: str) -> Library | None:
-    path = Path(__file__).with_name(f"{instruction_set}.kernels.so")
+    path = path_of(instruction_set)
     if not path.exists():
         return None
     try:

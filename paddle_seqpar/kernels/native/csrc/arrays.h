@@ -2,7 +2,9 @@
 #pragma once
 
 #include <algorithm>
+#include <cstdlib>
 #include <memory>
+#include <new>
 
 #include "simd.h"
 
@@ -51,15 +53,19 @@ ALWAYS_INLINE void prefetch(const float* from, Index count) { Input{from, Type::
 // Rows an odd number of cache lines apart spread over all cache sets.
 constexpr Index pitch_for(Index width) { return (ceil_div(width, kLineFloats) | 1) * kLineFloats; }
 
-// Uninitialised floats that start on a cache line.
+// Uninitialised floats that start on a cache line. They come from posix_memalign, so block_cache.cpp can reuse them.
 class Scratch {
   public:
-    explicit Scratch(Index count) : lines_(new Line[ceil_div(count, kLineFloats)]) {}
-    operator float*() const { return reinterpret_cast<float*>(lines_.get()); }
+    explicit Scratch(Index count) {
+        void* memory = nullptr;
+        if (posix_memalign(&memory, kLineFloats * sizeof(float), count * sizeof(float))) throw std::bad_alloc();
+        floats_.reset(static_cast<float*>(memory));
+    }
+    operator float*() const { return floats_.get(); }
 
   private:
-    struct alignas(4 * kLineFloats) Line {
-        float values[kLineFloats];
+    struct Free {
+        void operator()(float* floats) const { std::free(floats); }
     };
-    std::unique_ptr<Line[]> lines_;
+    std::unique_ptr<float, Free> floats_;
 };
