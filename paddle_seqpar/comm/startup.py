@@ -60,9 +60,9 @@ def init_fleet(
     if current_mesh() is None:
         with chatter.quiet_start(), reporting_lost_ranks():
             if _on_cpu() and dist.get_world_size() > 1:
-                with gloo_groups.prompt_sockets():
-                    paddle.base.core.create_or_get_global_tcp_store()
-            dist.init_parallel_env()
+                gloo_groups.start_world()
+            else:
+                dist.init_parallel_env()
             with agreement(world_group(), "init_fleet") as facts:
                 facts.update(degrees)
             fleet.init(is_collective=True, strategy=_configure(strategy, degrees), log_level="ERROR")

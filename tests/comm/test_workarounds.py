@@ -17,7 +17,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as stock
 from paddle_seqpar import comm
 from paddle_seqpar.comm.workarounds import gloo_groups, gloo_timeout
 from tests.pool import GPUS
-from tests.ranks import run_on_fresh_ranks
+from tests.ranks import on_ranks, run_on_fresh_ranks
 
 pytestmark = pytest.mark.skipif(GPUS > 0 or sys.platform != "linux", reason="faults of the CPU build for Linux")
 
@@ -35,6 +35,16 @@ def raises(call):
     except Exception:
         return True
     return False
+
+
+def thread_policies():
+    return {os.sched_getscheduler(int(thread)) for thread in os.listdir("/proc/self/task")}
+
+
+@on_ranks(sep=2)
+def test_only_gloos_threads_get_the_batch_policy():
+    assert os.SCHED_BATCH in thread_policies()
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
 def faults_on_two_ranks():
@@ -55,6 +65,7 @@ def faults_on_two_ranks():
     half = paddle.ones([2], "float16")
     dist.all_reduce(half)
     faults["float16 sums wrongly"] = half.tolist() != [2, 2]
+    faults["socket threads preempt"] = os.SCHED_BATCH not in thread_policies()
     faults["no device id"] = raises(lambda: dist.ParallelEnv().device_id)
     faults["inputs are broadcast"] = fleet.DistributedStrategy().hybrid_configs["mp_configs"].need_broadcast_data
     return faults
@@ -81,9 +92,8 @@ def test_a_programs_own_groups_keep_30_s_until_we_first_see_one():
 
 
 def send_after_an_unrelated_send():
-    with gloo_groups.prompt_sockets():
-        core.create_or_get_global_tcp_store()
-    rank = comm.sep_group(dist.init_parallel_env()).rank
+    gloo_groups.start_world()
+    rank = comm.world_group().rank
     x = paddle.ones([1])
     if rank < 2:
         (dist.recv if rank else dist.send)(x, 1 - rank)

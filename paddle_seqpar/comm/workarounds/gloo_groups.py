@@ -41,6 +41,25 @@ def prompt_sockets() -> Iterator[None]:
             copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
+@contextmanager
+def yielding_threads() -> Iterator[None]:
+    """Threads started here do not preempt a running one when they wake.
+
+    Where cores are scarce, Gloo's socket thread otherwise displaces the caller, and a small collective takes about
+    four times as long. Threads inherit their starter's policy, so this one changes its own for the while.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # only Linux has the policy
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _open_sockets() -> set[tuple[int, int]]:
     """This process's, as (descriptor, inode)."""
     found = set()
@@ -49,6 +68,14 @@ def _open_sockets() -> set[tuple[int, int]]:
             if entry.is_socket():
                 found.add((int(entry.name), entry.stat().st_ino))
     return found
+
+
+def start_world() -> None:
+    """init_parallel_env on CPU ranks, with the two corrections above."""
+    with prompt_sockets():
+        core.create_or_get_global_tcp_store()
+    with yielding_threads():
+        dist.init_parallel_env()
 
 
 def give_groups_their_own_stores() -> None:
@@ -112,6 +139,7 @@ def _connect(group_id: int, rank: int, size: int) -> Any:
         with prompt_sockets():
             store = core.TCPStore(host, int(port_text), False, 0)
     _stores.append(store)
-    process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
+    with yielding_threads():
+        process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
     gloo_timeout.extend(group_id, rank, size)
     return process_group
