@@ -8,6 +8,8 @@ from typing import Protocol
 
 from paddle import Tensor
 
+from ..comm.transport import packed
+
 Fetch = Callable[[], Tensor]  # waits for a copy that has been started, and gives it
 
 
@@ -70,7 +72,7 @@ class Store(ABC):
 
     def put(self, tensor: Tensor) -> Ticket:
         """Start storing a tensor of any shape, strides and dtype. You may drop it at once, but not write into it."""
-        tensor = tensor.detach().contiguous()
+        tensor = packed(tensor)
         nbytes = byte_count(tensor)
         return Ticket(self._keep(tensor) if nbytes else InPlace(tensor), nbytes, self._ledger)
 

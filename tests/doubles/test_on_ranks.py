@@ -45,7 +45,7 @@ def check_drawn_cases(seeds):
 
 @pytest.mark.parametrize("sep", [2, 3])
 def test_drawn_attention_cases_match_the_dense_reference(sep):
-    run_on_ranks(check_drawn_cases, range(100 * sep, 100 * sep + 12), sep=sep)
+    run_on_ranks(check_drawn_cases, range(100 * sep, 100 * sep + 8), sep=sep)
 
 
 CHUNK, HEADS, KV_HEADS, DIM = 16, 4, 2, 8

@@ -29,6 +29,13 @@ def test_every_dtype_and_view_comes_back(store, dtype, writes_finished):
             np.testing.assert_array_equal(got.numpy(), view.numpy())
 
 
+def test_a_view_is_still_a_view_after_put(store):
+    whole = paddle.ones([4, 6])
+    view = whole[:, :3]
+    store.put(view)
+    assert view.data_ptr() == whole.data_ptr()
+
+
 def test_stored_tensors_leave_autograd(store):
     x = paddle.ones([3])
     x.stop_gradient = False
