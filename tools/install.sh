@@ -26,11 +26,12 @@ if [[ ! -x .venv/bin/pip ]]; then
 fi
 
 pip() { .venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
-remove() { if pip show "$1" >/dev/null 2>&1; then pip uninstall --yes "$1"; fi; }
+installed() { pip show "$1" >/dev/null 2>&1; }
+remove() { if installed "$1"; then pip uninstall --yes "$1"; fi; }
 
 echo "Installing into .venv, and building the native kernel" >&2
 # Both of Paddle's builds provide the module `paddle`, so only one may be installed.
-if [[ $device == gpu ]]; then
+if [[ $device == gpu ]] && ! installed paddlepaddle-gpu; then
     if pip download --no-deps --retries 1 --dest .venv/wheels --index-url "$gpu_index" 'paddlepaddle-gpu>=3.3,<3.4'; then
         remove paddlepaddle
         pip install --index-url "$gpu_index" .venv/wheels/paddlepaddle_gpu-*.whl

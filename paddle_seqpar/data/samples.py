@@ -116,19 +116,24 @@ def open_samples(
 
 def _summary(counts: Counter[str], rows: int) -> str:
     cut = f" ({counts['windowed_documents']:,} cut into windows)" if counts["windowed_documents"] else ""
-    return f"{counts['documents']:,} documents{cut}, {counts['tokens']:,} tokens, {rows:,} sequences"
+    documents, tokens = _counted(counts["documents"], "document"), _counted(counts["tokens"], "token")
+    return f"{documents}{cut}, {tokens}, {_counted(rows, 'sequence')}"
 
 
 def _losses(counts: Counter[str], max_seq_len: int) -> list[str]:
     losses = []
     if counts["truncated_documents"]:
         losses.append(
-            f"{counts['truncated_documents']:,} labelled documents truncated to max_seq_len {max_seq_len}, "
-            f"losing {counts['truncated_tokens']:,} tokens"
+            f"{_counted(counts['truncated_documents'], 'labelled document')} truncated to max_seq_len {max_seq_len}, "
+            f"losing {_counted(counts['truncated_tokens'], 'token')}"
         )
     if counts["dropped_pieces"]:
         losses.append(
-            f"{counts['dropped_pieces']:,} documents or windows dropped, with {counts['dropped_tokens']:,} tokens, "
-            "as they have no label after their first token"
+            f"documents or windows dropped for having no label after their first token: {counts['dropped_pieces']:,}, "
+            f"with {_counted(counts['dropped_tokens'], 'token')}"
         )
     return losses
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -107,7 +107,7 @@ def test_what_is_truncated_or_dropped_is_counted_and_reported(tmp_path, caplog):
         assert documents(config_for(write(tmp_path / "a.jsonl", records), max_seq_len=4)) == [[1] * 4] * 2 + [[2] * 4]
     assert "4 documents (1 cut into windows), 12 tokens, 3 sequences" in caplog.text
     assert "2 labelled documents truncated to max_seq_len 4, losing 5 tokens" in caplog.text
-    assert "3 documents or windows dropped, with 5 tokens" in caplog.text
+    assert "no label after their first token: 3, with 5 tokens" in caplog.text
 
 
 def test_data_is_tokenized_once_until_it_or_the_cache_changes(tmp_path, monkeypatch):
