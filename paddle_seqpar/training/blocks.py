@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ..spec.errors import StorageError
-from .manifest import Block, StoredTensor, damaged, file_size
+from .manifest import Block, StoredTensor, damaged
 from .run_folder import make_durable
 
 BLOCK_BYTES = 32 * 2**20  # the most that a reader holds beyond what it asked for
@@ -52,7 +52,7 @@ class BlockWriter:
             raise OSError(str(error)) from None
         path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
         make_durable(path)
-        self.files[path.name] = file_size(path)
+        self.files[path.name] = path.stat().st_size
         self._waiting, self._waiting_bytes = {}, 0
 
     @property

@@ -81,6 +81,7 @@ class Manifest(_Record):
 
 def sealed(fields: dict[str, Any]) -> str:
     """The fields as JSON, with their checksum."""
+    fields = json.loads(json.dumps(fields))  # as a reader will see them: numbers as keys sort differently from text
     return json.dumps(fields | {"crc32": _checksum(fields)}, separators=(",", ":")) + "\n"
 
 
@@ -93,7 +94,7 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
         raise UsageError(f"{folder} is not a checkpoint: {cause}; name a folder like output_dir/checkpoint-100")
-    if file_size(path) > MAX_MANIFEST_BYTES:
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
         raise damaged(path, f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
     try:
         fields = json.loads(path.read_text(encoding="utf-8-sig"))
@@ -126,14 +127,10 @@ def check_files(folder: Path, manifest: Manifest, with_optimizer: bool) -> None:
             raise damaged(folder, f"{name} is missing")
         if path.resolve().parent != folder.resolve():
             raise UsageError(f"{path} is a link that leads out of the checkpoint; put the file itself there")
-        size, expected = file_size(path), manifest.files[name]
+        size, expected = path.stat().st_size, manifest.files[name]
         if size != expected:
             cause = "it is truncated to" if size < expected else "it has grown to"
             raise damaged(path, f"{cause} {size:,} bytes from {expected:,}")
-
-
-def file_size(path: Path) -> int:
-    return path.stat().st_size
 
 
 def _checksum(fields: dict[str, Any]) -> int:

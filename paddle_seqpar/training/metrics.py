@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import math
-import os
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +48,23 @@ def drop_lines_after(folder: Path, step: int) -> None:
     path = folder / METRICS_NAME
     if not path.exists():
         return
-    with writing(f"rewrite {path}"), path.open("rb") as file:
-        end = 0
+    with writing(f"rewrite {path}"), path.open("r+b") as file:
+        end, open_line = 0, False
         for line in file:
-            if not line.endswith(b"\n") or _step_of(line) > step:
+            logged, whole = _step_of(line), line.endswith(b"\n")
+            if (logged is None and not whole) or (logged is not None and logged > step):
                 break
-            end += len(line)
-        os.truncate(path, end)
+            end, open_line = end + len(line), not whole
+        file.seek(end)
+        file.write(b"\n" * open_line)
+        file.truncate()
 
 
-def _step_of(line: bytes) -> int:
+def _step_of(line: bytes) -> int | None:
     try:
         return int(json.loads(line)["global_step"])
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return 0  # not ours, so it stays
+        return None
 
 
 class MetricsLog:

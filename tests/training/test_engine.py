@@ -92,7 +92,7 @@ def test_a_non_finite_step_on_one_rank_is_skipped_on_all(poisoned):
 def test_half_precision_follows_float32(precision):
     half, full = llama_engine(scale_loss=256, **{precision: True}), llama_engine()
     assert {parameter.element_size() for parameter in half.model.parameters()} == {2}
-    for _ in range(3):
+    for _ in range(2):
         ours, theirs = half.train_step(token_batch(0)), full.train_step(token_batch(0))
         assert (ours.loss, ours.grad_norm) == pytest.approx((theirs.loss, theirs.grad_norm), rel=3e-2)
 

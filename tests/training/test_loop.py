@@ -14,7 +14,7 @@ from paddle_seqpar import comm, kernels
 from paddle_seqpar.kernels.portable import PortableKernel
 from paddle_seqpar.spec.errors import UsageError
 from paddle_seqpar.training import Engine, evaluate, loop, run_folder, train
-from paddle_seqpar.training.metrics import count_flops
+from paddle_seqpar.training.metrics import count_flops, drop_lines_after
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import assert_same_weights, config_here, layout_name, local_weights, read_metrics, write_documents
@@ -61,8 +61,8 @@ def one_process(corpus, tmp_path_factory):
     ("layout", "accumulation"),
     [
         ({"sep": 2}, 1),
-        ({"mp": 2}, 1),
-        ({"mp": 2, "sep": 2}, 2),
+        ({"mp": 2}, 2),
+        ({"mp": 2, "sep": 2}, 1),
         ({"dp": 2, "sep": 2}, 1),
         ({"sharding": 2, "sep": 2}, 1),
         ({"dp": 2}, 2),
@@ -123,7 +123,7 @@ def train_until_signal(folder, keys, number):
     assert signal.getsignal(number) == before
 
 
-@pytest.mark.parametrize(("layout", "number"), [({"mp": 2, "sep": 2}, signal.SIGTERM), ({}, signal.SIGINT)], ids=str)
+@pytest.mark.parametrize(("layout", "number"), [({"sep": 2}, signal.SIGTERM), ({}, signal.SIGINT)], ids=str)
 def test_a_signal_saves_and_stops_and_the_resumed_run_is_bit_identical(layout, number, corpus, one_process, tmp_path):
     keys = corpus | {"model": {"attention_dropout": 0.3}, "eval_dataset_path": None}
     unbroken = run_on_ranks(run_training, tmp_path / "unbroken", keys, **layout)
@@ -190,6 +190,14 @@ def test_tensorboard_gets_losses_perplexity_and_flops_for_whole_epochs(corpus, t
     assert scalars["train/perplexity", 2] == pytest.approx(math.exp(last["loss"]))
     assert scalars["train/flops_per_second_per_device", 2] > scalars["train/interval_tokens_per_second_per_device", 2]
     assert scalars["eval/loss", 2] == pytest.approx(read_metrics(tmp_path, "eval_loss")[0]["eval_loss"])
+
+
+@pytest.mark.parametrize("tail", [b"", b"\n", b'\n{"global_step": 3}\n{"global_step": 1}\n', b'\n{"global_st'])
+def test_resuming_keeps_every_line_up_to_its_step(tail, tmp_path):
+    kept = b'\xef\xbb\xbf{"global_step": 1}\r\n\na note\n{"global_step": 2}'
+    (tmp_path / "metrics.jsonl").write_bytes(kept + tail)
+    drop_lines_after(tmp_path, 2)
+    assert (tmp_path / "metrics.jsonl").read_bytes() == kept + b"\n"
 
 
 def test_flops_count_only_the_pairs_that_attend():

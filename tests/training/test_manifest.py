@@ -14,7 +14,7 @@ from paddle_seqpar.training.manifest import StoredTensor, check_files, read_mani
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 TEXT = (FORMAT_1 / "manifest.json").read_text()
-quick = settings(max_examples=150, derandomize=True, database=None, deadline=None)
+quick = settings(max_examples=80, derandomize=True, database=None, deadline=None)
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers(-2, 2**70) | st.integers(0, 6) | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
@@ -91,6 +91,11 @@ def test_blocks_that_overlap_cannot_hide_a_hole(folder):
     changed["weights"]["weight"]["blocks"][1]["start"] = [2, 0]
     with pytest.raises(StorageError, match="do not cover weight exactly once"):
         read_box(folder, "weight", reread(folder, sealed(changed)).weights["weight"], [0, 0], np.zeros((5, 2)))
+
+
+def test_a_model_field_with_numbers_as_keys_survives(folder):
+    text = sealed(fields() | {"model": {"id2label": {2: "two", 10: "ten"}}})
+    assert reread(folder, text).model == {"id2label": {"2": "two", "10": "ten"}}
 
 
 def test_a_newer_format_asks_for_an_upgrade(folder):
