@@ -75,6 +75,7 @@ class ForwardWorker {
             }
             store(peak, new_peak);
             store(total, load(total) * shrink + sum);
+            if (sum_lanes(1.f - shrink) == 0) continue;  // peaks soon stop rising
             for (Index d = 0, dim = block_.dim; d < dim; d++) store(out[d] + i, load(out[d] + i) * shrink);
         }
     }
