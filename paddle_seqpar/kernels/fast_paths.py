@@ -33,20 +33,24 @@ def blas_product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> 
 
     The MKL in Paddle's wheel takes AMD processors for old ones, and runs at under a third of this speed on them.
     """
-    left, right = _view(a).T if transpose_a else _view(a), _view(b).T if transpose_b else _view(b)
+    left, right = numpy_view(a).T if transpose_a else numpy_view(a), numpy_view(b).T if transpose_b else numpy_view(b)
     product = paddle.empty([*left.shape[:-1], right.shape[1]], paddle.float32)
     with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
-        np.matmul(left.reshape(-1, left.shape[-1]), right, out=_view(product).reshape(-1, right.shape[1]))
+        np.matmul(left.reshape(-1, left.shape[-1]), right, out=numpy_view(product).reshape(-1, right.shape[1]))
     return product
 
 
-def _view(x: Tensor) -> np.ndarray:
-    """float32 x without a copy. DLPack would give a read-only array, and refuses tensors that have a gradient."""
+def numpy_view(x: Tensor) -> np.ndarray:
+    """x without a copy: as float32, or else as opaque elements that can only be moved.
+
+    DLPack would give a read-only array, and refuses tensors that have a gradient.
+    """
+    width = x.element_size()
     interface = {
         "version": 3,
-        "typestr": np.dtype(np.float32).str,
+        "typestr": np.dtype(np.float32).str if x.dtype == paddle.float32 else f"|V{width}",
         "data": (x.data_ptr(), False),
         "shape": tuple(x.shape),
-        "strides": tuple(4 * stride for stride in x.get_strides()),
+        "strides": tuple(width * stride for stride in x.get_strides()),
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))

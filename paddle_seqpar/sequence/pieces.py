@@ -8,6 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import cast, widen
+from ..kernels.copies import narrow, write_span
 from ..spec.masks import Span
 
 
@@ -24,13 +25,6 @@ def view(x: Tensor) -> Tensor:
 
 def resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
     return [size if index == axis % len(shape) else extent for index, extent in enumerate(shape)]
-
-
-def narrow(x: Tensor, axis: int, span: Span) -> Tensor:
-    """The span of x along the axis, contiguous."""
-    if span.size == x.shape[axis]:
-        return x.contiguous()
-    return paddle.slice(x, [axis % x.ndim], [span.start], [span.stop]).contiguous()
 
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -53,14 +47,16 @@ class Assembly:
 
     def add(self, index: int, piece: Tensor) -> None:
         if self._whole is not None and index in self._filled:
-            piece = add(self._whole if len(self._spans) == 1 else self._whole[self._where(index)], piece)
+            piece = add(
+                self._whole if len(self._spans) == 1 else narrow(self._whole, self._axis, self._spans[index]), piece
+            )
         self._filled.add(index)
         if len(self._spans) == 1:
             self._whole = piece
             return
         if self._whole is None:
             self._whole = paddle.empty(resized(piece.shape, self._axis, self._spans[-1].stop), piece.dtype)
-        self._whole[self._where(index)] = piece
+        write_span(self._whole, self._axis, self._spans[index], piece)
 
     def take(self) -> Tensor | None:
         """The tensor, with zeros for pieces that never came; None if none did."""
@@ -68,8 +64,5 @@ class Assembly:
         if whole is not None:
             for index in set(range(len(self._spans))) - self._filled:
                 shape = resized(whole.shape, self._axis, self._spans[index].size)
-                whole[self._where(index)] = paddle.zeros(shape, whole.dtype)
+                write_span(whole, self._axis, self._spans[index], paddle.zeros(shape, whole.dtype))
         return whole
-
-    def _where(self, index: int) -> tuple[slice, ...]:
-        return (*[slice(None)] * self._axis, slice(*self._spans[index]))

@@ -83,7 +83,7 @@ def _visible_tiles(mask: Mask, queries: Span, tiles: Sequence[Tile]) -> list[Til
     starts = [tile.span.start for tile in tiles]
     opened = np.bincount(np.searchsorted(starts, ranges[:, 0], "right") - 1, minlength=len(tiles) + 1)
     closed = np.bincount(np.searchsorted(starts, ranges[:, 1], "left"), minlength=len(tiles) + 1)
-    return [tiles[index] for index in np.flatnonzero(np.cumsum(opened - closed))]
+    return [tiles[index] for index in np.flatnonzero(np.cumsum(opened - closed)).tolist()]
 
 
 def _with_lifetimes(work: Sequence[tuple[Chunk, tuple[Row, ...]]], chunks: Sequence[Chunk]) -> tuple[Step, ...]:

@@ -126,9 +126,9 @@ def test_recompute_and_offload_replay_every_dropout():
 def bytes_per_token(training, **keys):
     """How much the allocator's peak grows with the length, in hidden states of one rank's tokens."""
     fields = {**LLAMA, "vocab_size": 1024, "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3}
-    model = sp.build_model({"model": fields, "chunk_size": 128, **keys})
+    model = sp.build_model({"model": fields, "chunk_size": 512, **keys})
     peaks = []
-    for length in (2048, 1024, 2048):
+    for length in (256, 2048, 4096):  # the first makes the gradients
         ids = np.zeros((1, length), int)
         core.host_memory_stat_reset_peak_value("Allocated", 0)
         with paddle.set_grad_enabled(training):
@@ -136,13 +136,13 @@ def bytes_per_token(training, **keys):
             if training:
                 loss.backward()
         peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
-    return (peaks[2] - peaks[1]) / (512 * 96 * 4)
+    return (peaks[2] - peaks[1]) / (1024 * 96 * 4)
 
 
 @pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="reads the host allocator")
 @on_ranks(sep=2)
 def test_doubling_the_length_adds_only_a_few_local_hidden_states():
-    # Logits would be 10 of them, the feed-forward's activations 12 a layer, and one head's scores 60.
+    # Logits would be 10 of them, the feed-forward's activations 12 a layer, and one head's scores over 100.
     assert bytes_per_token(training=False) < 5
     assert bytes_per_token(training=True, recompute=True) < 12
     assert bytes_per_token(training=True, recompute=True, offload="disk") < 4.5

@@ -1,0 +1,42 @@
+"""Copies of a span along an axis. On a CPU, Paddle's own move one element at a time, up to 40 times slower."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..comm.transport import packed
+from ..spec.masks import Span
+from .device import device_kind
+from .fast_paths import numpy_view
+
+
+def narrow(x: Tensor, axis: int, span: Span) -> Tensor:
+    """That span of x, contiguous. Differentiable. It is x itself if the span is all of a contiguous x."""
+    axis %= x.ndim
+    if span.size == x.shape[axis] and x.is_contiguous():
+        return x
+    if not _is_host_data(x) or not span.size:
+        return paddle.slice(x, [axis], [span.start], [span.stop]).contiguous()
+    source = numpy_view(x)[_where(axis, span)]
+    part = paddle.empty(source.shape, x.dtype)
+    np.copyto(numpy_view(part), source)
+    return part
+
+
+def write_span(x: Tensor, axis: int, span: Span, part: Tensor) -> None:
+    """Overwrite that span of x with a part of the same dtype. Not differentiable."""
+    if _is_host_data(x) and _is_host_data(part) and part.dtype == x.dtype:
+        np.copyto(numpy_view(x)[_where(axis, span)], numpy_view(part))
+    else:
+        x[_where(axis, span)] = packed(part)
+
+
+def _is_host_data(x: Tensor) -> bool:
+    differentiated = paddle.is_grad_enabled() and not x.stop_gradient
+    return device_kind() == "cpu" and x.size > 0 and not differentiated
+
+
+def _where(axis: int, span: Span) -> tuple[slice, ...]:
+    return (*[slice(None)] * axis, slice(*span))
