@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..spec.errors import StorageError, UsageError
 from ..spec.requirements import MissingPackageError
@@ -17,6 +20,16 @@ class JobFailed(Exception):
         super().__init__(message)
         self.details = details.rstrip() + "\n" if details.strip() else ""
         self.exit_code = exit_code
+
+
+@contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """SIGTERM acts like Ctrl-C, so that a half-written draft is removed."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def is_lost_rank(error: BaseException) -> bool:

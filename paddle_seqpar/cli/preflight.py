@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from ..spec.config import Config
@@ -21,6 +22,18 @@ def check_job(config: Config, split: Literal["train", "eval"]) -> None:
     open_samples(config, split, progress=show_tokenizing, report=False)
     if split == "train" and config.has_eval_data:
         open_samples(config, "eval", progress=show_tokenizing, report=False)
+
+
+def check_weights(config: Config, checkpoint: Path | None) -> None:
+    """Refuses a checkpoint that is not whole or, without one, fetches and checks the pretrained weights."""
+    prepare_process(config)
+    from ..spec.pretrained import PretrainedWeights
+    from ..training.manifest import check_files, read_manifest
+
+    if checkpoint:
+        check_files(checkpoint, read_manifest(checkpoint), with_optimizer=False)
+    elif config.model_name_or_path:
+        PretrainedWeights.of(config)
 
 
 def _allow_many_open_files() -> None:

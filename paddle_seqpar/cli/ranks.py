@@ -30,8 +30,6 @@ def run_on_ranks(function: RankFunction, config: Config, **options: Any) -> None
     The function must be a module's own, and `options` must be JSON. Raises JobFailed with the first real cause.
     """
     prepare_process(config)
-    if config.model_name_or_path:
-        model_folder(config.model_name_or_path, weights=True)
     if config.tokenizer_source != "bytes":
         model_folder(config.tokenizer_source)
     if not is_launched():

@@ -9,17 +9,19 @@ import paddle
 
 from .. import comm
 from ..offload import open_store
-from ..spec.config import ConfigSource, load_config
+from ..spec.config import Config, ConfigSource, load_config
 from ..spec.errors import UsageError
+from ..spec.pretrained import PretrainedWeights
 from .decoder import Decoder, Settings
-from .parameters import initialize
+from .parameters import initialize, placement, set_own_part
 
 
-def build_model(config: ConfigSource) -> Decoder:
+def build_model(config: ConfigSource, *, weights: bool = True) -> Decoder:
     """The model of a YAML file or mapping, on the mp and sep groups that fleet has now.
 
-    Its weights depend on the config's seed alone. It is ready for `fleet.distributed_model`; under mp, train it with
-    `Engine` or call `register_sequence_parallel_allreduce_hooks` on it.
+    Its weights are those of `model_name_or_path`, or else depend on the config's seed alone. Pass `weights=False` to
+    skip them when a checkpoint is about to be loaded. It is ready for `fleet.distributed_model`; under mp, train it
+    with `Engine` or call `register_sequence_parallel_allreduce_hooks` on it.
     """
     config = load_config(config)
     architecture = config.architecture
@@ -32,10 +34,26 @@ def build_model(config: ConfigSource) -> Decoder:
     settings = Settings(
         config.chunk_size, config.recompute, open_store(config.offload, config.offload_dir), config.kernel
     )
-    with _default_dtype("bfloat16" if config.bf16 else "float16" if config.fp16 else "float32"):
+    with _default_dtype(config.dtype):
         model = Decoder(architecture, settings)
-    initialize(model, config.seed, architecture.init_std)
+    if weights and config.model_name_or_path:
+        _load_pretrained(model, config)
+    elif weights:
+        initialize(model.named_parameters(), config.seed, architecture.init_std)
     return model
+
+
+def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
+    """Each rank reads its own part of the parameters that it holds."""
+    with comm.agreement(comm.world_group(), "loading the pretrained weights"):
+        pretrained = PretrainedWeights.of(config)
+        for name, parameter in model.named_parameters():
+            if name in pretrained.fresh:
+                initialize([(name, parameter)], config.seed, config.architecture.init_std)
+            else:
+                set_own_part(parameter, pretrained.read(name, placement(parameter).index))
+    if comm.world_group().rank == 0:
+        pretrained.report()
 
 
 @contextmanager

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
 from .. import comm
 from ..kernels import cast
@@ -51,12 +52,12 @@ def set_own_part(parameter: Tensor, part: np.ndarray | Tensor) -> None:
         paddle.assign(value if axis is None else pad_to(value, axis, parameter.shape[axis]), parameter)
 
 
-def initialize(layer: nn.Layer, seed: int, std: float, prefix: str = "") -> None:
+def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std: float) -> None:
     """Draw every matrix from a normal distribution, keyed by the seed and its name, so alike at every layout.
 
     A parameter's own `init_std` overrides `std`. Vectors keep the constant that they were made with.
     """
-    for name, parameter in layer.named_parameters(prefix):
+    for name, parameter in parameters:
         if parameter.ndim == 2:
             rows, columns = placement(parameter).index
             values = _normal(derive_seed(seed, name), placement(parameter).whole_shape, rows, columns)

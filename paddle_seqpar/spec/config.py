@@ -55,6 +55,16 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
         return "bytes" if source.lower() == "bytes" else source
 
     @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
+
+    @property
+    def position_range(self) -> int:
+        """The longest sequence that the model's positions are meant for."""
+        model = self.architecture
+        return scaled_range(model.rope.scaling if model.rope else None, model.max_positions)
+
+    @property
     def world_size(self) -> int:
         """The ranks that the degrees ask for."""
         return math.prod(self._degrees().values())
@@ -77,8 +87,7 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
 
     def check_length(self) -> None:
         """Warns when `max_seq_len` is past the range of rotary positions; past learned ones it is an error."""
-        model = self.architecture
-        reach = scaled_range(model.rope.scaling if model.rope else None, model.max_positions)
+        model, reach = self.architecture, self.position_range
         if self.max_seq_len <= reach:
             return
         if model.rope is None:

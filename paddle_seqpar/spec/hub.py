@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import re
 from pathlib import Path
+from typing import Any
 
+from .config_file import read_json
 from .errors import UsageError
 from .requirements import import_extra
 
@@ -23,6 +25,7 @@ TOKENIZER_FILES = (
 )
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+MODEL_FILES = (*_SMALL_FILES, *_WEIGHT_FILES)
 
 
 def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
@@ -37,10 +40,16 @@ def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
     return _download(str(name_or_path), weights)
 
 
+def generation_defaults(name_or_path: str | None) -> dict[str, Any]:
+    """A pretrained model's generation_config.json, if it has one."""
+    path = model_folder(name_or_path) / "generation_config.json" if name_or_path else None
+    return read_json(path) if path and path.exists() else {}
+
+
 @functools.cache
 def _download(name: str, weights: bool) -> Path:
     hub = import_extra("huggingface_hub", "hub")
-    patterns = [*_SMALL_FILES, *(_WEIGHT_FILES if weights else ())]
+    patterns = list(MODEL_FILES if weights else _SMALL_FILES)
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -23,15 +20,10 @@ from ..spec.errors import StorageError, UsageError
 from ..spec.masks import Span
 from .blocks import BlockWriter, read_box
 from .manifest import MANIFEST_NAME, Manifest, Progress, StoredTensor, check_files, read_manifest
+from .model_match import another_model, architecture_fields, check_same_model
 from .optimizer import MeshOptimizer, Piece, is_first_copy
 from .run_folder import make_durable, partial_path, writing
 from .shares import row_count
-
-# Changing these is how a context is extended or a run is tuned; the weights keep their meaning.
-_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "attention_dropout", "hidden_dropout", "embedding_dropout"}
-_CONTEXT_FIELDS = {"rope", "max_positions", "windows"}
-
-logger = logging.getLogger("paddle_seqpar")
 
 
 class _Box(NamedTuple):
@@ -60,7 +52,8 @@ def save_checkpoint(
         parts = comm.gather_json(written, world)
         with comm.agreement(world, "saving a checkpoint"), writing(action):
             if world.rank == 0:
-                header = {"model": model_fields, "architecture": _architecture(model), "progress": progress}
+                architecture = architecture_fields(getattr(model, "architecture", None))
+                header = {"model": model_fields, "architecture": architecture, "progress": progress}
                 _publish(partial, path, Manifest.model_validate(header | _merged(parts)))
     except StorageError:
         if world.rank == 0:
@@ -77,11 +70,12 @@ def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
 @paddle.no_grad()
 def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> Progress:
     tensors = _tensors(model)
-    names = {name for stage in comm.gather_json(list(tensors), comm.pp_group()) for name in stage}
+    own_shapes = {name: _box(tensor).whole_shape for name, tensor in tensors.items()}
+    shapes = {name: shape for stage in comm.gather_json(own_shapes, comm.pp_group()) for name, shape in stage.items()}
     with comm.agreement(comm.world_group(), "loading a checkpoint") as facts:
         manifest = read_manifest(path)
         facts["the checkpoint's step"] = manifest.progress.global_step
-        _check_same_model(path, manifest, model, names)
+        check_same_model(path, manifest, getattr(model, "architecture", None), shapes, comm.world_group().rank == 0)
         check_files(path, manifest, with_optimizer=optimizer is not None)
         if optimizer is not None and manifest.progress.optimizer != type(optimizer.rule).__name__:
             raise UsageError(
@@ -157,7 +151,7 @@ def _write(writer: BlockWriter, name: str, tensor: Tensor, box: _Box) -> None:
 
 def _fill(tensor: Tensor, folder: Path, name: str, stored: StoredTensor, box: _Box) -> None:
     if stored.shape != box.whole_shape:
-        raise _another_model(folder, f"{name} has shape {stored.shape} there and {box.whole_shape} here")
+        raise another_model(folder, f"{name} has shape {stored.shape} there and {box.whole_shape} here")
     stored_dtype = paddle.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype
     values = np.zeros(tensor.shape, paddle.base.data_feeder.convert_dtype(stored_dtype))
     read_box(folder, name, stored, box.start, np.atleast_1d(values)[box.real])
@@ -184,30 +178,3 @@ def _publish(partial: Path, path: Path, manifest: Manifest) -> None:
     make_durable(partial)
     partial.rename(path)
     make_durable(path.parent)
-
-
-def _architecture(model: Any) -> dict[str, Any] | None:
-    architecture = getattr(model, "architecture", None)
-    if not dataclasses.is_dataclass(architecture) or isinstance(architecture, type):
-        return None
-    return json.loads(json.dumps(dataclasses.asdict(architecture), default=str))
-
-
-def _check_same_model(path: Path, manifest: Manifest, model: Any, names: set[str]) -> None:
-    saved, ours = manifest.architecture or {}, _architecture(model) or {}
-    for field, value in ours.items():
-        if saved.get(field, value) == value or field in _FREE_FIELDS:
-            continue
-        difference = f"{field} is {brief(saved[field])} there and {brief(value)} here"
-        if field not in _CONTEXT_FIELDS:
-            raise _another_model(path, difference)
-        if comm.world_group().rank == 0:
-            logger.warning(f"{path} was trained with other positions: {difference}")
-    if missing := names - manifest.weights.keys():
-        raise _another_model(path, f"it lacks {min(missing)}")
-    if extra := manifest.weights.keys() - names:
-        raise _another_model(path, f"it has {brief(min(extra))}, which this model lacks")
-
-
-def _another_model(path: Path, difference: str) -> UsageError:
-    return UsageError(f"{path} comes from another model: {difference}; use the model that it was saved from")

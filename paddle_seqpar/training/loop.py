@@ -47,7 +47,7 @@ def train(source: ConfigSource) -> Engine:
         batches = _open_batches(config, "train")
         eval_batches = _open_batches(config, "eval") if config.has_eval_data or config.eval_steps else None
         total_steps = config.max_steps or math.ceil(config.num_train_epochs * batches.steps_per_epoch)
-        engine = Engine(build_model(config), config, schedule=make_schedule(config, total_steps))
+        engine = Engine(build_model(config, weights=not resumed), config, schedule=make_schedule(config, total_steps))
         if resumed:
             engine.load(resumed)
             _say(f"Resumed {resumed} at step {engine.global_step} of {total_steps}")
@@ -69,7 +69,7 @@ def evaluate(source: ConfigSource) -> dict[str, Any]:
     with comm.agreement(world, "the start of evaluation") as facts:
         facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
     batches = _open_batches(config, "eval")
-    engine = Engine(build_model(config), config)
+    engine = Engine(build_model(config, weights=not checkpoint), config)
     if checkpoint:
         engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
     _say(f"Evaluating {checkpoint or config.model_name_or_path or 'untrained weights, as there is no checkpoint'}")

@@ -7,5 +7,7 @@ given an empty config. It imports the heavy layers inside its functions, so that
 COMMANDS = {
     "train": "train a model, and save checkpoints and metrics under output_dir",
     "eval": "print the loss and perplexity on the evaluation data",
+    "plan": "estimate memory, traffic and FLOPs, or search for the longest length that fits",
+    "export": "write a checkpoint as a folder that transformers loads",
     "prepare": "tokenize text or JSON Lines into .bin/.idx files",
 }

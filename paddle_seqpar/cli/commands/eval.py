@@ -4,15 +4,14 @@ import json
 from argparse import Namespace
 
 from ...spec.config import Config
-from ..preflight import check_job
+from ..preflight import check_job, check_weights
 from ..ranks import run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:
     from ... import training
 
-    if checkpoint := training.find_checkpoint(config):
-        training.read_manifest(checkpoint)
+    check_weights(config, training.find_checkpoint(config))
     check_job(config, "eval")
     run_on_ranks(evaluate_on_rank, config)
 

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import signal
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from ...spec.config import Config
 from ...spec.errors import UsageError
 from ..display import log, print_result
+from ..failures import interrupted_by_sigterm
 from ..preflight import show_tokenizing
 
 
@@ -28,13 +28,10 @@ def run(config: Config, options: Namespace) -> None:
     if config.train_dataset_prob:
         raise UsageError("prepare writes one corpus, which has no train_dataset_prob; prepare each path on its own")
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written draft is removed
-    try:
+    with interrupted_by_sigterm():
         _write(config, config.train_dataset_path, prefix)
         if config.eval_dataset_path:
             _write(config, config.eval_dataset_path, Path(f"{prefix}-eval"))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _write(config: Config, paths: Sequence[Path], prefix: Path) -> None:

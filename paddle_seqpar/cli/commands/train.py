@@ -3,7 +3,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from ...spec.config import Config
-from ..preflight import check_job
+from ..preflight import check_job, check_weights
 from ..ranks import is_launched, run_on_ranks
 
 
@@ -14,6 +14,8 @@ def run(config: Config, options: Namespace) -> None:
     if not is_launched():  # launched ranks would find output_dir taken by their own rank 0
         training.check_run(config)
     check_job(config, "train")
+    if not config.resume_from_checkpoint:
+        check_weights(config, None)
     run_on_ranks(train_on_rank, config)
 
 

@@ -1,0 +1,149 @@
+"""From a checkpoint of any layout to a folder that transformers loads. It needs no ranks and no Paddle."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..data import load_tokenizer
+from ..spec.config import Config, ConfigSource, load_config
+from ..spec.config_file import read_json
+from ..spec.config_types import brief
+from ..spec.errors import UsageError
+from ..spec.hub import MODEL_FILES, generation_defaults, model_folder
+from ..spec.pretrained import PretrainedWeights, Weight, name_table
+from ..spec.pretrained.writer import DTYPES, Read, write_weights
+from .blocks import read_box
+from .manifest import check_files, read_manifest
+from .model_match import check_same_model
+from .run_folder import find_checkpoint, make_durable, writing
+
+SHARD_BYTES = 2 * 10**9
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+def export(
+    source: ConfigSource,
+    export_dir: str | os.PathLike[str],
+    *,
+    dtype: str | None = None,
+    max_shard_size: int = SHARD_BYTES,
+    overwrite: bool = False,
+) -> None:
+    """Writes the config's checkpoint, or else its pretrained weights, with the model's config and tokenizer.
+
+    Call it in one process. The folder appears whole or not at all. `dtype` is the config's by default.
+    """
+    config = load_config(source)
+    dtype = dtype or config.dtype
+    if dtype not in DTYPES:
+        raise UsageError(f"the dtype to export is {brief(dtype)}, but must be one of {', '.join(DTYPES)}")
+    folder = Path(os.path.realpath(Path(export_dir).expanduser()))
+    _check_target(config, folder, overwrite)
+    tensors, read = _open_weights(config)
+    tokenizer = load_tokenizer(config)
+    with writing(f"export to {folder}"), _draft_of(folder, overwrite) as draft:
+        write_weights(draft, tensors, read, dtype, max_shard_size)
+        _write_json(draft / "config.json", config.hf_fields | {"torch_dtype": dtype})
+        _write_json(draft / "generation_config.json", _generation_config(config))
+        tokenizer.save(draft)
+        _tell_tokenizer_the_range(draft / "tokenizer_config.json", config)
+
+
+def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read]:
+    table, checkpoint = name_table(config.architecture), find_checkpoint(config)
+    if checkpoint is None:
+        if not config.model_name_or_path:
+            raise UsageError(
+                f"there is nothing to export, as output_dir ({config.output_dir}) holds no checkpoint; "
+                "train first, or name one with --resume_from_checkpoint"
+            )
+        pretrained = PretrainedWeights.of(config)
+        logger.info(f"Exporting {config.model_name_or_path} untrained, as there is no checkpoint")
+        pretrained.report()
+        kept = {name: parts for name, parts in table.by_stored_name().items() if parts[0].name not in pretrained.fresh}
+        return kept, lambda weight: pretrained.read(weight.name)
+
+    manifest = read_manifest(checkpoint)
+    check_same_model(checkpoint, manifest, config.architecture, {w.name: w.shape for w in table.weights})
+    check_files(checkpoint, manifest, with_optimizer=False)
+    logger.info(f"Exporting {checkpoint}")
+
+    def read(weight: Weight) -> np.ndarray:
+        whole = np.empty(weight.shape, np.float32)
+        read_box(checkpoint, weight.name, manifest.weights[weight.name], [0] * whole.ndim, whole)
+        return whole
+
+    return table.by_stored_name(), read
+
+
+def _check_target(config: Config, folder: Path, overwrite: bool) -> None:
+    if not os.path.lexists(folder):
+        return
+    if not folder.is_dir():
+        raise UsageError(f"export_dir {folder} is a file; name a new folder")
+    if folder == Path.cwd() or os.path.ismount(folder):
+        raise UsageError(f"export_dir {folder} is the current folder or a mount point; name a new folder inside it")
+    for source in {config.model_name_or_path, config.tokenizer_source} - {None, "bytes"}:
+        if folder.samefile(model_folder(str(source))):
+            raise UsageError(f"export_dir {folder} is where the model or its tokenizer comes from; name a new folder")
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() or not any(fnmatchcase(path.name, pattern) for pattern in MODEL_FILES):
+            raise UsageError(f"export_dir {folder} holds {brief(path.name)}, which no export wrote; name a new folder")
+    if not overwrite and any(folder.iterdir()):
+        raise UsageError(f"export_dir {folder} holds a model; name a new folder, or pass --overwrite_export_dir")
+
+
+@contextmanager
+def _draft_of(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A hidden folder that takes the place of `folder` if the block ends well."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(".partial", f".{folder.name[:100]}.", folder.parent))
+    draft, replaced = scratch / "new", scratch / "old"
+    try:
+        draft.mkdir()
+        yield draft
+        for path in (*draft.iterdir(), draft):
+            make_durable(path)
+        if overwrite and folder.exists():
+            folder.rename(replaced)
+        draft.rename(folder)
+        make_durable(folder.parent)
+    finally:
+        if replaced.exists() and not folder.exists():
+            replaced.rename(folder)
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _generation_config(config: Config) -> dict[str, Any]:
+    """The pretrained model's settings, with any special ids that it lacks or that `model:` changes."""
+    settings = generation_defaults(config.model_name_or_path)
+    settings.pop("_from_model_config", None)
+    overridden = {str(name).lower() for name in config.model}
+    for name, value in config.hf_fields.items():
+        if name.endswith("_token_id") and value is not None and (name not in settings or name in overridden):
+            settings[name] = value
+    return settings
+
+
+def _tell_tokenizer_the_range(path: Path, config: Config) -> None:
+    """Or pipelines would go on cutting their inputs at the length that the model had before it was extended."""
+    settings = read_json(path) if path.exists() else {}
+    length = settings.get("model_max_length")
+    if isinstance(length, int) and length < config.position_range:
+        _write_json(path, settings | {"model_max_length": config.position_range})
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
