@@ -48,7 +48,7 @@ class Head:
 
     def sweep(self, tensors: list[Tensor], dtype: paddle.dtype, wanted: list[bool], upstream: Tensor | None) -> _Sums:
         """Note each token's loss, and make the wanted gradients of their sum, each weighted by `upstream`."""
-        hidden, weight, bias = [*tensors, None][:3]
+        hidden, weight, bias = tensors[0], tensors[1], tensors[2] if len(tensors) > 2 else None
         rows, weight = hidden.reshape([-1, hidden.shape[-1]]), widen(cast(weight, dtype))
         outer, shards, inner = self.by_rank
         token_group = self.group if shards > 1 else comm.solo_group()
@@ -58,9 +58,8 @@ class Head:
             for x in (self.labels, self.weights * (gain if upstream is None else upstream))
         )
         losses, drows = Assembly(1, self.spans), []
-        dweight, dbias = (
-            paddle.zeros(x.shape, accumulator_dtype(x)) if want else None for x, want in zip((weight, bias), wanted[1:])
-        )
+        dweight = paddle.zeros(weight.shape, accumulator_dtype(weight)) if wanted[1] else None
+        dbias = paddle.zeros(bias.shape, accumulator_dtype(bias)) if wanted[2] and bias is not None else None
         for index, span in enumerate(self.spans):
             x = cast(comm.all_gather(narrow(rows, 0, span), token_group), weight.dtype)
             logits = matmul(x, weight, transpose_b=self.transposed)
@@ -69,6 +68,7 @@ class Head:
             loss, lse = token_losses(logits, targets, self.vocab_size, self.group)
             losses.add(index, loss.reshape([shards, -1]))
             if not any(wanted):
+                del logits
                 continue
             factor = narrow(factors, 1, span).reshape([-1])
             dlogits = logits_grad(logits, targets, lse, factor, self.vocab_size, self.group)
@@ -83,7 +83,8 @@ class Head:
             if wanted[0]:
                 drows.append(summing.wait())
             del dlogits
-        by_token = losses.take().reshape([shards, outer, inner]).transpose([1, 0, 2]).reshape(self.labels.shape)
+        by_shard = paddle.reshape(losses.take(), [shards, outer, inner])
+        by_token = by_shard.transpose([1, 0, 2]).reshape(self.labels.shape)
         self.losses = cast(by_token, self.weights.dtype) * self.weights
         return _Sums(drows, [dweight, dbias], gain)
 

@@ -1,0 +1,42 @@
+"""Measures paddle_seqpar beside its peers, in one run, and prints the ratios. Run it on an idle machine.
+
+    python tools/benchmark.py                # kernel and step
+    python tools/benchmark.py memory plan    # any of: kernel, step, memory, plan, long
+
+It uses the GPU where Paddle has one. The peers need the `peers` extra, here or in the Python that --peer_python names.
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from benchmarks import memory, speed
+from benchmarks.runner import Runner
+
+PARTS = {
+    "kernel": speed.kernel,
+    "step": speed.step,
+    "memory": memory.growth,
+    "plan": memory.plan_accuracy,
+    "long": memory.long_step,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", default=["kernel", "step"])
+    parser.add_argument("--peer_python", default=sys.executable, help="a Python with torch, transformers and deepspeed")
+    parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmark"), help="for logs and the plot")
+    options = parser.parse_args()
+    if unknown := [part for part in options.parts if part not in PARTS]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
+    runner = Runner(options.peer_python, options.output_dir)
+    for part in options.parts:
+        print(f"\n{PARTS[part].__doc__}", flush=True)
+        PARTS[part](runner)
+
+
+if __name__ == "__main__":
+    main()

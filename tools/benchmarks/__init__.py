@@ -1,0 +1,1 @@
+"""The parts of tools/benchmark.py. Every measurement runs in a process of its own."""

@@ -1,0 +1,73 @@
+"""Times causal attention, forward and backward, in one process. Prints the best seconds of each case as JSON.
+
+usage: attention.py ours|paddle|torch cpu|cuda CASES_AS_JSON
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+ROUNDS = 3
+
+
+def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: int, dim: int, **mask: int) -> Any:
+    import numpy as np
+    import paddle
+
+    import paddle_seqpar as sp
+    from paddle_seqpar import kernels
+
+    dtype = "float32" if device == "cpu" else "bfloat16"
+    q, k, v, dout = (paddle.randn([1, length, n, dim]).astype(dtype) for n in (heads, kv_heads, kv_heads, heads))
+    ids = np.arange(length)[None] // mask["document"] if "document" in mask else None
+
+    def run() -> None:
+        inputs = [x.detach() for x in (q, k, v)]
+        for x in inputs:
+            x.stop_gradient = False
+        if library == "ours":
+            layout = sp.SequenceLayout(length, 2048 if device == "cpu" else None)
+            out = sp.fpdt_attention(*inputs, layout, window=mask.get("window"), document_ids=ids)
+        else:
+            out = paddle.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        out.backward(dout)
+        kernels.synchronize()
+
+    return run
+
+
+def torch_case(library: str, device: str, length: int, heads: int, kv_heads: int, dim: int) -> Any:
+    import torch
+
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    like = {"device": device, "dtype": torch.float32 if device == "cpu" else torch.bfloat16}
+    inputs = [torch.randn(1, n, length, dim, requires_grad=True, **like) for n in (heads, kv_heads, kv_heads)]
+    dout = torch.randn_like(inputs[0])
+
+    def run() -> None:
+        out = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
+        torch.autograd.grad(out, inputs, dout)
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return run
+
+
+def seconds_of(run: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    run()
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    library, device, cases = sys.argv[1:]
+    make = torch_case if library == "torch" else paddle_case
+    runs = [make(library, device, **case) for case in json.loads(cases)]
+    # The cases take turns, so that a slow spell of the machine does not fall on one of them alone.
+    rounds = [[seconds_of(run) for run in runs] for _ in range(ROUNDS)]
+    print(json.dumps([min(each) for each in zip(*rounds)]))

@@ -1,0 +1,116 @@
+"""Starts each measurement, ours or a peer's, and reads its result."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from paddle_seqpar.spec.config import Config, load_config
+
+HERE = Path(__file__).parent
+CONFIG = HERE.parents[1] / "configs" / "bench.yaml"
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float  # of the best step
+    peak_bytes: int
+
+
+class Runner:
+    def __init__(self, peer_python: str, folder: Path) -> None:
+        self.peer_python, self.folder = peer_python, folder.absolute()
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.last_run = self.folder / "train"
+        self._steps: dict[Any, Step] = {}  # parts of one run share their measurements
+
+    @cached_property
+    def gpus(self) -> int:
+        return int(self._last_line([sys.executable, "-c", "import paddle; print(paddle.device.cuda.device_count())"]))
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.gpus == 1 else 2
+
+    def ceiling(self) -> float | None:
+        """One CPU core's GFLOP/s."""
+        if self.gpus or not shutil.which("cc"):
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            program = Path(scratch, "ceiling")
+            self._last_line(["cc", "-O2", "-march=native", "-ffp-contract=fast", HERE / "ceiling.c", "-o", program])
+            return float(self._last_line([program]))
+
+    def attention(self, library: str, cases: list[dict[str, int]], threads: int = 1) -> list[float]:
+        python = self.peer_python if library == "torch" else sys.executable
+        return json.loads(
+            self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)], threads)
+        )
+
+    def config(self, length: int, **keys: Any) -> Config:
+        return load_config(CONFIG, self._overrides(length, keys))
+
+    def train(self, length: int, clocked: bool = False, **keys: Any) -> Step:
+        """Our step on one long document, so that no attention is skipped."""
+        overrides = self._overrides(length, keys)
+        name = json.dumps(overrides, sort_keys=True)
+        if name in self._steps and not clocked:
+            return self._steps[name]
+        text = self.folder / "document.txt"
+        np.random.default_rng(0).integers(ord("a"), ord("z"), 8 * length, np.uint8).tofile(text)
+        overrides |= {"train_dataset_path": text, "output_dir": self.last_run, "data_cache_dir": self.last_run / "data"}
+        shutil.rmtree(self.last_run, ignore_errors=True)
+        program = ["-m", "paddle_seqpar", "train"]
+        if clocked:
+            launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", self.ranks, "--host", "127.0.0.1"]
+            program = [*launcher, "--log_dir", self.folder / "launcher", HERE / "timed_train.py"]
+        flags = [word for key, value in overrides.items() for word in (f"--{key}", value)]
+        self._last_line([sys.executable, *program, CONFIG, *flags])
+        lines = [json.loads(line) for line in (self.last_run / "metrics.jsonl").read_text().splitlines()]
+        self._steps[name] = Step(min(line["step_seconds"] for line in lines), lines[-1]["peak_memory_bytes"])
+        return self._steps[name]
+
+    def peer_train(self, length: int, recipe: str) -> Step:
+        if (length, recipe) not in self._steps:
+            fields = json.dumps(yaml.safe_load(CONFIG.read_text())["model"])
+            torchrun = [self.peer_python, "-m", "torch.distributed.run", "--nproc_per_node", self.ranks]
+            meeting = ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
+            line = self._last_line(
+                [*torchrun, *meeting, HERE / "deepspeed_step.py", self.device, length, recipe, fields]
+            )
+            self._steps[length, recipe] = Step(**json.loads(line))
+        return self._steps[length, recipe]
+
+    def _overrides(self, length: int, keys: dict[str, Any]) -> dict[str, Any]:
+        return {"max_seq_len": length, "sep_parallel_size": self.ranks, "bf16": bool(self.gpus), **keys}
+
+    def _last_line(self, command: list[Any], threads: int = 1) -> str:
+        words, log = [str(word) for word in command], self.folder / "last.log"
+        # DeepSpeed builds an extension with the ninja that lies beside its Python.
+        path = os.pathsep.join([os.path.dirname(words[0]), os.environ["PATH"]])
+        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PATH": path}
+        with log.open("w") as errors:
+            finished = subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True)
+        if finished.returncode:
+            output = "\n".join((finished.stdout + log.read_text()).splitlines()[-20:])
+            raise SystemExit(f"{output}\nerror: this measurement failed: {' '.join(words)}")
+        return finished.stdout.strip().rpartition("\n")[2]
+
+
+def report(label: str, *cells: str) -> None:
+    print(f"  {label:44}" + "".join(f"{cell:>22}" for cell in cells), flush=True)

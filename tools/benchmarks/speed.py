@@ -1,0 +1,75 @@
+"""Speed, as ratios to the peers and to the processor's ceiling."""
+
+from __future__ import annotations
+
+import json
+
+from paddle_seqpar.spec.costs import causal_pairs, matmul_weights
+
+from .runner import Runner, report
+
+BASE = {"length": 8192, "heads": 8, "kv_heads": 8, "dim": 64}
+VARIANTS = {
+    "head dimension 80": {"dim": 80},
+    "head dimension 96": {"dim": 96},
+    "head dimension 128": {"dim": 128},
+    "2 key/value heads": {"kv_heads": 2},
+    "window of 2,048": {"window": 2048},
+    "documents of 2,048": {"document": 2048},
+}
+STEP_LENGTH = 16384
+
+
+def _gflops(case: dict[str, int], seconds: float) -> float:
+    """Seven products of two operations for each visible pair and element of a head."""
+    document = case.get("document", case["length"])
+    pairs = case["length"] // document * causal_pairs(document, case.get("window"))
+    return 14 * pairs * case["heads"] * case["dim"] / seconds / 1e9
+
+
+def kernel(runner: Runner) -> None:
+    """Attention alone: causal, forward and backward, 8,192 tokens, 8 heads of 64, one thread"""
+    ceiling = runner.ceiling()
+    cases = [BASE | change for change in ({}, *VARIANTS.values())]
+    ours, *variants = map(_gflops, cases, runner.attention("ours", cases))
+    report("paddle_seqpar", f"{ours:.1f} GFLOP/s", *[f"{ours / ceiling:.0%} of {ceiling}"] if ceiling else [])
+    for library in ("torch", "paddle"):
+        rate = _gflops(BASE, *runner.attention(library, [BASE]))
+        report(f"{library}'s own", f"{rate:.1f} GFLOP/s", f"ours is {ours / rate:.2f}x")
+    for name, rate in zip(VARIANTS, variants):
+        report(name, f"{rate:.1f} GFLOP/s", f"{rate / ours:.0%} of the first")
+    if not runner.gpus:
+        rate = _gflops(BASE, *runner.attention("ours", [BASE], threads=2))
+        report("two threads", f"{rate:.1f} GFLOP/s", f"{rate / ours:.2f}x one")
+    one, packed = runner.attention("ours", [BASE | {"length": 16384} | mask for mask in ({}, {"document": 1024})])
+    report("16 documents in 16,384 tokens", f"{packed:.3f} s", f"{one / packed:.1f}x one document")
+
+
+def step(runner: Runner) -> None:
+    """A training step of configs/bench.yaml at 16,384 tokens, on ranks of one thread"""
+    ceiling, model = runner.ceiling(), runner.config(STEP_LENGTH).architecture
+    before, after, head = matmul_weights(model)
+    work = 6 * (model.num_layers * (before + after) + head) * STEP_LENGTH
+    work += 7 * STEP_LENGTH**2 * model.hidden_size * model.num_layers
+
+    def compare(label: str, seconds: float, recipe: str) -> None:
+        peer = runner.peer_train(STEP_LENGTH, recipe).seconds
+        share = (
+            [f"{work / seconds / 1e9 / (ceiling * runner.ranks):.0%} of {runner.ranks} x {ceiling}"] if ceiling else []
+        )
+        report(label, f"{seconds:.2f} s", *share)
+        report(f"DeepSpeed-Ulysses, {recipe}", f"{peer:.2f} s", f"ours is {peer / seconds:.2f}x")
+
+    plain = runner.train(STEP_LENGTH, clocked=not runner.gpus).seconds
+    if not runner.gpus:
+        clocks = [json.loads(path.read_text())[-1] for path in runner.last_run.glob("collectives-*.json")]
+        cost, with_waits = sum(map(min, zip(*clocks))), sum(map(sum, clocks)) / len(clocks)
+        report("collectives, and with waits for the other rank", f"{cost / plain:.1%}", f"{with_waits / plain:.1%}")
+    compare("paddle_seqpar", plain, "plain")
+    kept = runner.train(STEP_LENGTH, recompute=True).seconds
+    offloaded = runner.train(STEP_LENGTH, recompute=True, offload="disk").seconds
+    report("paddle_seqpar, recompute", f"{kept:.2f} s", f"disk adds {offloaded / kept - 1:.1%}")
+    compare("paddle_seqpar, recompute and disk offload", offloaded, "lean")
+    if runner.ranks > 1:
+        alone = runner.train(STEP_LENGTH, sep_parallel_size=1).seconds
+        report("paddle_seqpar on one rank", f"{alone:.2f} s", f"two are {alone / plain:.2f}x")
