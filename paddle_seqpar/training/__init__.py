@@ -11,6 +11,7 @@ _MODULE_OF = {
     "TrainStep": "step",
     "check_run": "run_folder",
     "evaluate": "loop",
+    "export": "exporting",
     "find_checkpoint": "run_folder",
     "load_weights": "checkpoint",
     "read_manifest": "manifest",

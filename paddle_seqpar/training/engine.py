@@ -6,7 +6,8 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ..spec.config import ConfigSource, load_config
 from ..spec.errors import UsageError
 from ..spec.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
+from .generation import generate
 from .manifest import Progress
 from .optimizer import MeshOptimizer
 from .parameter_groups import check_patterns, freeze
@@ -104,14 +106,18 @@ class Engine:
 
     def eval_step(self, micro_batches: Any) -> Losses:
         """The loss over all replicas' micro-batches, without dropout. Add results up for the loss of a data set."""
-        was_training = self.model.training
-        self.model.eval()
-        try:
-            with paddle.no_grad():
-                return self._run(*self._prepare(micro_batches), None)
-        finally:
-            if was_training:
-                self.model.train()
+        with self._evaluating():
+            return self._run(*self._prepare(micro_batches), None)
+
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """The prompt and its continuation: text for text, a list of ids for ids `[n]`, and a list for a list of either.
+
+        The options are `max_new_tokens`, `max_length`, `temperature`, `top_k`, `top_p`, `top_p_decay`, `top_p_bound`,
+        `random_seed`, `num_beams`, `length_penalty`, `stop_token`, `add_BOS` and `chat`. All mp and sep ranks of a
+        replica make the same call and get the same result.
+        """
+        with self._evaluating():
+            return generate(self.model, self.config, prompt, options, self.seed)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint into a new folder, which all ranks must share. It appears whole or not at all."""
@@ -159,6 +165,17 @@ class Engine:
     def _optimizer(self) -> MeshOptimizer:
         """Made on first use, so that evaluation pays for no master weights, and weights can be loaded until then."""
         return MeshOptimizer(dict(self.model.named_parameters()), self.config, self._own_optimizer)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with paddle.no_grad():
+                yield
+        finally:
+            if was_training:
+                self.model.train()
 
     def _choose_schedule(self, schedule: Any, optimizer: Any) -> Schedule | LRScheduler | None:
         if optimizer is None:

@@ -66,19 +66,25 @@ def evaluate(source: ConfigSource) -> dict[str, Any]:
     """The loss over all the evaluation data, with the config's checkpoint if it has one, else its initial weights."""
     config = start_ranks(source)
     world = comm.world_group()
-    with comm.agreement(world, "the start of evaluation") as facts:
-        facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
     batches = _open_batches(config, "eval")
-    engine = Engine(build_model(config, weights=not checkpoint), config)
-    if checkpoint:
-        engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
-    _say(f"Evaluating {checkpoint or config.model_name_or_path or 'untrained weights, as there is no checkpoint'}")
+    engine, origin = load_engine(config)
+    _say(f"Evaluating {origin}")
     line = _evaluate(engine, batches)
     with comm.agreement(world, "logging"):
         if world.rank == 0:
             with closing(MetricsLog(config.output_dir, bool(config.report_to))) as log:
                 log.evaluation(line)
     return line
+
+
+def load_engine(config: Config) -> tuple[Engine, str]:
+    """An engine with the weights of the config's checkpoint, else its initial ones; and which those are, in words."""
+    with comm.agreement(comm.world_group(), "finding the checkpoint") as facts:
+        facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
+    engine = Engine(build_model(config, weights=not checkpoint), config)
+    if checkpoint:
+        engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
+    return engine, str(checkpoint or config.model_name_or_path or "untrained weights, as there is no checkpoint")
 
 
 def start_ranks(source: ConfigSource) -> Config:

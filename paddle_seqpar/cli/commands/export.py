@@ -29,12 +29,12 @@ def size(text: str) -> int:
 
 
 def run(config: Config, options: Namespace) -> None:
-    from ...training.export import export
+    from ... import training
 
     if launched_rank() != 0:
         return
     with interrupted_by_sigterm():
-        export(
+        training.export(
             config,
             options.export_dir,
             dtype=options.export_dtype,

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..data import load_tokenizer
+from ..data.prompts import special_ids
 from ..spec.config import Config, ConfigSource, load_config
 from ..spec.config_file import read_json
 from ..spec.config_types import brief
@@ -55,8 +56,7 @@ def export(
     tokenizer = load_tokenizer(config)
     with writing(f"export to {folder}"), _draft_of(folder, overwrite) as draft:
         write_weights(draft, tensors, read, dtype, max_shard_size)
-        _write_json(draft / "config.json", config.hf_fields | {"torch_dtype": dtype})
-        _write_json(draft / "generation_config.json", _generation_config(config))
+        _write_configs(draft, config, dtype)
         tokenizer.save(draft)
         _tell_tokenizer_the_range(draft / "tokenizer_config.json", config)
 
@@ -126,15 +126,13 @@ def _draft_of(folder: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _generation_config(config: Config) -> dict[str, Any]:
-    """The pretrained model's settings, with any special ids that it lacks or that `model:` changes."""
-    settings = generation_defaults(config.model_name_or_path)
+def _write_configs(folder: Path, config: Config, dtype: str) -> None:
+    special = special_ids(config)
+    own_tokenizer = config.tokenizer_source == config.model_name_or_path
+    _write_json(folder / "config.json", config.hf_fields | ({} if own_tokenizer else special) | {"torch_dtype": dtype})
+    settings = generation_defaults(config.model_name_or_path) | special
     settings.pop("_from_model_config", None)
-    overridden = {str(name).lower() for name in config.model}
-    for name, value in config.hf_fields.items():
-        if name.endswith("_token_id") and value is not None and (name not in settings or name in overridden):
-            settings[name] = value
-    return settings
+    _write_json(folder / "generation_config.json", {name: v for name, v in settings.items() if v is not None})
 
 
 def _tell_tokenizer_the_range(path: Path, config: Config) -> None:

@@ -1,0 +1,113 @@
+"""From a user's prompt to token ids, and from generated ids back to text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..spec.architecture import Architecture
+from ..spec.config import Config
+from ..spec.config_types import as_list, brief, canonical_keys
+from ..spec.errors import UsageError
+from ..spec.generation import GenerationOptions
+from ..spec.hub import generation_defaults
+from .chat import ChatFormat
+from .tokenizer import Tokenizer, load_tokenizer
+
+
+def special_ids(config: Config) -> dict[str, Any]:
+    """`eos_token_id` and the like: from `model:`, else from a tokenizer that is not the model's own, else its own."""
+    fields = {name: value for name, value in config.hf_fields.items() if name.endswith("_token_id")}
+    if config.tokenizer_source == config.model_name_or_path:
+        defaults = generation_defaults(config.model_name_or_path)
+        inherited = {name: value for name, value in defaults.items() if name in fields and value is not None}
+    else:
+        tokenizer = load_tokenizer(config)
+        inherited = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    return fields | {name: value for name, value in inherited.items() if name not in canonical_keys(config.model, {})}
+
+
+class Prompt:
+    """A checked prompt, as text or as ids: its `ids`, the ids that stop it, and the `limit` of new tokens."""
+
+    def __init__(self, prompt: Any, options: GenerationOptions, config: Config, architecture: Architecture) -> None:
+        self._options, self._config, self._architecture = options, config, architecture
+        self._text = prompt if isinstance(prompt, str) else None
+        own_ids = {"bos_token_id": architecture.bos_token_id, "eos_token_id": architecture.eos_token_ids}
+        self._special = special_ids(config) if config.has_model else own_ids
+        self.ids = self._started(self._given_ids(prompt) if self._text is None else self._encode(self._text))
+        self.stop_ids = self._stop_ids()
+        for what, ids in (("the prompt", self.ids), ("stop_token", self.stop_ids if options.stop_token else ())):
+            if wrong := [token for token in ids if not 0 <= token < architecture.vocab_size]:
+                raise UsageError(
+                    f"{what} holds the id {wrong[0]}, but the model's vocabulary is 0 to {architecture.vocab_size - 1}"
+                )
+        room = architecture.max_positions if architecture.learned_positions else None
+        self.limit = options.new_token_limit(len(self.ids), room)
+
+    def followed_by(self, new_ids: Sequence[int]) -> str | list[int]:
+        """The prompt and its continuation, in the form that the prompt came in. In a chat, the answer alone."""
+        if self._text is None:
+            return [*self.ids, *new_ids]
+        if self._options.chat:
+            return self._tokenizer.decode(new_ids)
+        # How a token reads may depend on those before it, as with a word's leading space.
+        before, whole = self._tokenizer.decode(self.ids), self._tokenizer.decode([*self.ids, *new_ids])
+        return self._text + (whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new_ids))
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        if not (self._config.has_model or self._config.tokenizer):
+            raise UsageError("text needs a tokenizer; give the Engine the model's config, or give token ids")
+        return load_tokenizer(self._config)
+
+    def _given_ids(self, prompt: Any) -> list[int]:
+        if self._options.chat:
+            raise UsageError("chat lays out text, but the prompt is token ids; give text, or remove chat")
+        ids = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+        if not (isinstance(ids, list | tuple) and all(isinstance(token, int | np.integer) for token in ids)):
+            raise UsageError(f"the prompt is {brief(ids)}, but must be text or a list of token ids")
+        return [int(token) for token in ids]
+
+    def _encode(self, text: str) -> list[int]:
+        if self._options.chat:  # the template writes its own BOS
+            message = {"role": "user", "content": text}
+            return self._ids_of(ChatFormat(self._tokenizer).render([message], add_generation_prompt=True), "the prompt")
+        prefix = self._tokenizer.prefix_ids if self._options.add_bos is None else ()
+        return [*prefix, *self._ids_of(text, "the prompt")]
+
+    def _ids_of(self, text: str, what: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{what} is not UTF-8 text at character {error.start + 1}; convert it to UTF-8") from None
+        return self._tokenizer.encode(text)
+
+    def _started(self, ids: list[int]) -> list[int]:
+        """With BOS if it was asked for, or if there is nothing else to continue."""
+        if ids and not self._options.add_bos:
+            return ids
+        # A model with no BOS has seen EOS before each document.
+        starts = [*self._special_ids("bos_token_id"), *self._special_ids("eos_token_id")]
+        if self._options.add_bos is False or not starts:
+            problem = "add_BOS is set" if ids else "the prompt is empty"
+            raise UsageError(f"{problem}, but there is no BOS token to start with; give only a prompt that has text")
+        return ids if ids[:1] == starts[:1] else [starts[0], *ids]
+
+    def _special_ids(self, name: str) -> list[int]:
+        ids = as_list(self._special.get(name))
+        return [token for token in ids if isinstance(token, int) and 0 <= token < self._architecture.vocab_size]
+
+    def _stop_ids(self) -> list[int]:
+        if self._options.stop_token is None:
+            return self._special_ids("eos_token_id")
+        return [token if isinstance(token, int) else self._token_of(token) for token in self._options.stop_token]
+
+    def _token_of(self, text: str) -> int:
+        ids = self._ids_of(text, "stop_token")
+        if len(ids) != 1:
+            raise UsageError(f"stop_token {brief(text)} is the tokens {brief(ids)}, but must be one; give one id")
+        return ids[0]
