@@ -79,5 +79,7 @@ def _moments(run: Run) -> list[_Moment]:
             max(earlier, head + layer), run.layers, attending, 2 * hidden + token_wise + in_flight
         ),  # the last layer
         moment(max(earlier, head + run.layers * layer), 1, attending, 2 * hidden + token_wise + in_flight),  # the first
-        _Moment(all_gradients, 2 * FLOAT32 * max(_UPDATE_BUCKET, run.table_parameters), 0),  # the update
+        _Moment(
+            all_gradients, 2 * FLOAT32 * max(min(_UPDATE_BUCKET, run.parameters), run.table_parameters), 0
+        ),  # the update
     ]
