@@ -2,7 +2,7 @@
 
 from .activations import activate, gated
 from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
-from .device import default_generator, device_kind, peak_memory_bytes, synchronize, upload
+from .device import default_generator, device_kind, has_bfloat16, peak_memory_bytes, synchronize, upload
 from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
 from .matmuls import add_matmul, fused_linear_supported, linear, matmul, weight_grad
 from .norms import layer_norm, rms_norm
@@ -10,7 +10,7 @@ from .precision import cast, precise, widen, without_amp
 from .rotation import rotate
 from .softmax import row_logsumexp, softmax_grad
 from .tuning import tune_process
-from .verify import kernel_tolerance, verify_kernel
+from .verify import kernel_tolerance, relative_error, verify_kernel
 
 __all__ = [
     "KERNEL_NAMES",
@@ -27,6 +27,7 @@ __all__ = [
     "device_kind",
     "fused_linear_supported",
     "gated",
+    "has_bfloat16",
     "kernel_obstacle",
     "kernel_tolerance",
     "layer_norm",
@@ -34,6 +35,7 @@ __all__ = [
     "matmul",
     "peak_memory_bytes",
     "precise",
+    "relative_error",
     "rms_norm",
     "rotate",
     "row_logsumexp",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import resource
 import sys
+from collections import Counter
 from functools import cache
 from typing import Any
 
@@ -27,6 +28,32 @@ def has_cuda_op(name: str) -> bool:
 @cache
 def _registered_ops() -> frozenset[str]:
     return frozenset(core._get_all_register_op_kernels("phi"))
+
+
+def has_bfloat16() -> bool:
+    """Whether the current device can multiply bfloat16 matrices. A CPU does so in float32."""
+    return device_kind() != "cuda" or paddle.device.cuda.get_device_capability() >= (8, 0)
+
+
+def visible_gpus() -> int | None:
+    """How many GPUs this process may use; None if Paddle was built without CUDA."""
+    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else None
+
+
+def describe_devices() -> dict[str, str]:
+    """Paddle's build and the hardware that it sees, for a bug report."""
+    version, gpus = paddle.version, visible_gpus()
+    release = f"{paddle.__version__} ({version.commit[:8]})"
+    if gpus is None:
+        return {"Paddle": f"{release}, built without CUDA"}
+    cards = Counter(
+        f"{card.name} (capability {card.major}.{card.minor}, {card.total_memory / 2**30:.0f} GiB)"
+        for card in map(paddle.device.cuda.get_device_properties, range(gpus))
+    )
+    return {
+        "Paddle": f"{release}, CUDA {version.cuda()}, cuDNN {version.cudnn()}, NCCL {version.nccl()}",
+        "GPUs": ", ".join(f"{count} x {card}" for card, count in cards.items()) or "none visible",
+    }
 
 
 def upload(array: np.ndarray) -> Tensor:

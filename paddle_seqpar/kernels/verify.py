@@ -24,7 +24,7 @@ def verify_kernel(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: 
     with documents, padding and a window too. Compare it with `kernel_tolerance(dtype)`.
     """
     results = (run_sample_blocks(each, dtype, head_dim) for each in (kernel, PortableKernel()))
-    return max(_error(got.numpy(), want.numpy()) for got, want in zip(*results))
+    return max(relative_error(got.numpy(), want.numpy()) for got, want in zip(*results))
 
 
 def kernel_tolerance(dtype: paddle.dtype | str) -> float:
@@ -67,7 +67,10 @@ def _packed_mask() -> Mask:
     return Mask(causal=True, window=100, query_documents=documents, key_documents=documents)
 
 
-def _error(got: np.ndarray, want: np.ndarray) -> float:
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    """The largest difference over the largest value wanted; inf for a NaN, a stray infinity or another shape."""
+    if got.shape != want.shape:
+        return float("inf")
     finite = np.isfinite(want)
     if not (np.isfinite(got[finite]).all() and np.array_equal(got[~finite], want[~finite])):
         return float("inf")

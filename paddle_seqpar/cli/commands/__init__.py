@@ -11,4 +11,5 @@ COMMANDS = {
     "generate": "continue a prompt, and print the text",
     "export": "write a checkpoint as a folder that transformers loads",
     "prepare": "tokenize text or JSON Lines into .bin/.idx files",
+    "check": "test the kernels, collectives, offload and a training step on this machine's devices",
 }
