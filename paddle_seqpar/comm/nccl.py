@@ -10,6 +10,9 @@ from paddle import Tensor
 from .groups import Group
 from .transport import REDUCE_OPS, Pending
 
+# A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
+ALIGNMENT_BYTES = 16
+
 
 class NcclTransport:
     def __init__(self, group: Group) -> None:
@@ -34,9 +37,10 @@ class NcclTransport:
 
     def all_to_all(self, parts: list[Tensor], shapes: list[list[int]]) -> Pending[list[Tensor]]:
         dtype = parts[0].dtype
-        # An empty part travels as one element: every rank must join the call, and Paddle has no buffer of size 0.
-        flat = [part.reshape([-1]) if math.prod(part.shape) else paddle.zeros([1], dtype) for part in parts]
-        sizes = [max(math.prod(shape), 1) for shape in shapes]
+        # An empty part travels as zeros: every rank must join the call, and Paddle has no buffer of size 0.
+        filler = max(ALIGNMENT_BYTES // parts[0].element_size(), 1)
+        flat = [part.reshape([-1]) if math.prod(part.shape) else paddle.zeros([filler], dtype) for part in parts]
+        sizes = [math.prod(shape) or filler for shape in shapes]
         x, out = paddle.concat(flat), paddle.empty([sum(sizes)], dtype)
         task = dist.stream.alltoall_single(
             out,

@@ -11,7 +11,11 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.incubate.tensor import manipulation
 
-from .store import Fetch
+from .store import Fetch, byte_count
+
+# A copy's memory, on the GPU and on the host, cannot be reused until it has run, and the host can queue work far ahead
+# of the GPU. So past both of these limits it waits for the oldest copy, which leaves the GPU the others to get on with.
+IN_FLIGHT_BYTES, IN_FLIGHT_COPIES = 2**30, 16
 
 
 class HostCopy(NamedTuple):
@@ -52,6 +56,7 @@ class GpuLink(Link):
         self._loader = manipulation.create_async_load()
         # Paddle does not keep pinned memory alive for the copies that use it.
         self._in_flight: deque[tuple[Any, Tensor]] = deque()
+        self._in_flight_bytes = 0
 
     def to_host(self, tensor: Tensor) -> HostCopy:
         host, task = manipulation.async_offload(tensor, self._loader)
@@ -67,9 +72,15 @@ class GpuLink(Link):
         return super().host_buffer(shape, dtype).pin_memory()
 
     def _hold(self, task: Any, host: Tensor) -> None:
-        while self._in_flight and self._in_flight[0][0].is_completed():
-            self._in_flight.popleft()
         self._in_flight.append((task, host))
+        self._in_flight_bytes += byte_count(host)
+        while self._in_flight:
+            oldest = self._in_flight[0][0]
+            if not oldest.is_completed():
+                if self._in_flight_bytes <= IN_FLIGHT_BYTES or len(self._in_flight) <= IN_FLIGHT_COPIES:
+                    return
+                oldest.cpu_wait()
+            self._in_flight_bytes -= byte_count(self._in_flight.popleft()[1])
 
 
 class _Reload:

@@ -128,6 +128,7 @@ class _Block:
     def _read(self, name, x, shape):
         require(x.dtype == self.dtype and list(x.shape) == list(shape), f"{name} is {x.dtype} {x.shape}")
         require(x.is_contiguous(), f"{name} is strided")
+        require(x.data_ptr() % 16 == 0, f"{name} is at a misaligned address")
         values = as_array(x).transpose(0, 2, 1, 3)
         require(not np.isnan(values).any(), f"{name} holds NaN: was it read before its copy was waited for?")
         return values

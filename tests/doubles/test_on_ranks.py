@@ -83,7 +83,7 @@ def test_the_calls_collectives_and_bytes_of_attention(chunks):
         assert [event.name for event in events if event.name in FLASH_OPS] == [call] * pairs
         exchanges = [event.nbytes for event in events if event.name == "all_to_all"]
         assert len(exchanges) == 2 * chunks
-        assert sum(exchanges) == chunks * sent + 2 * len(exchanges)  # one element stands for the rank's own part
+        assert sum(exchanges) == chunks * sent + 16 * len(exchanges)  # 16 bytes stand for the rank's own part
     others = [event.name for event in forward + backward if event.name in COLLECTIVES and event.name != "all_to_all"]
     assert others == ["all_gather"], "the handshake is the only other collective"
 

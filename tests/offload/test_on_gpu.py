@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar.offload import HostStore, open_store
+from paddle_seqpar.offload import HostStore, open_store, transfers
 
 from ..doubles import pretend_gpu
 from . import test_stores as checks
@@ -38,3 +38,13 @@ def test_pinned_memory_is_let_go_once_its_copies_are_done():
         for _ in range(50):
             store.put(paddle.ones([4])).take()
         assert len(gpu._pinned) < 10
+
+
+def test_the_host_does_not_run_far_ahead_of_the_copies(monkeypatch):
+    monkeypatch.setattr(transfers, "IN_FLIGHT_BYTES", 20 * 16)
+    with pretend_gpu() as gpu:
+        store = HostStore()
+        for count in range(1, 51):
+            store.put(paddle.ones([4]))
+            assert gpu.count("host_sync") == max(count - 20, 0)
+        assert len(gpu._pinned) == 20

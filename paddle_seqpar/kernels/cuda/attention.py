@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...comm.nccl import ALIGNMENT_BYTES
 from ...spec.errors import UsageError
 from ...spec.seeds import derive_seed
 from ..device import upload
@@ -81,8 +82,10 @@ def padded_head_dim(head_dim: int) -> int:
 
 
 def _padded(x: Tensor) -> Tensor:
-    missing = padded_head_dim(x.shape[-1]) - x.shape[-1]
-    return paddle.concat([x, paddle.zeros([*x.shape[:-1], missing], x.dtype)], axis=-1) if missing else x
+    """x with every head at an aligned address, which a view into a larger buffer may not have."""
+    if missing := padded_head_dim(x.shape[-1]) - x.shape[-1]:
+        return paddle.concat([x, paddle.zeros([*x.shape[:-1], missing], x.dtype)], axis=-1)
+    return x.clone() if x.data_ptr() % ALIGNMENT_BYTES else x
 
 
 def _unpadded(x: Tensor, q: Tensor) -> Tensor:
