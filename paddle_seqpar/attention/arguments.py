@@ -13,7 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import upload
-from ..sequence.batch import on_host
+from ..sequence.host import on_host
 from ..sequence.layout import SequenceLayout, positive_int
 from ..spec.errors import UsageError
 from ..spec.masks import Documents
@@ -25,6 +25,7 @@ _DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
 def check_layout(layout: Any, argument: str) -> SequenceLayout:
     if not isinstance(layout, SequenceLayout):
         raise UsageError(f"{argument} must be a SequenceLayout, got {type(layout).__name__}")
+    layout.check_group()
     return layout
 
 
@@ -72,9 +73,7 @@ def check_bias(bias: Any, heads: int, queries: SequenceLayout, keys: SequenceLay
 def documents_from(ids: Any, batch: int, layout: SequenceLayout, argument: str = "document_ids") -> Documents | None:
     if ids is None:
         return None
-    if isinstance(ids, Tensor) and ids.is_floating_point():  # numpy would show bfloat16 as integers
-        raise UsageError(f"{argument} must be integers, got {ids.dtype}")
-    array = on_host(ids)
+    array = on_host(ids, argument)
     if array.shape != (batch, layout.seq_len):
         raise UsageError(
             f"{argument} has shape {list(array.shape)}, but needs {[batch, layout.seq_len]}: "

@@ -55,6 +55,7 @@ class _Fpdt(Job):
         operands += [] if problem.bias is None else [problem.bias]
         super().__init__(functions, list({id(x): x for x in operands}.values()), store, recompute or bool(record))
         self._replays = record is not None
+        self._dtype: paddle.dtype | None
         self._shelf, self.conditions, self._dtype = record or (Shelf(store), self.conditions, None)
         self._keeps_results = self.differentiable or self._recording_on is not None
 

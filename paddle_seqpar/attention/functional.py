@@ -45,6 +45,8 @@ def fpdt_attention(
 ) -> Any:
     """Exact attention over the whole sequence, from and to this rank's tokens, a chunk at a time.
 
+    `layout` must say how the tokens were cut: `order="contiguous"` if a trainer gave each rank one slice.
+
     Args:
         q: `[batch, layout.local_length, heads, head_dim]`, and so is the result.
         k, v: the same, with any divisor of `heads`.
@@ -115,12 +117,18 @@ def attend_as_agreed(
             layouts=[stream.layout for stream in problem.streams],
             batch=problem.batch,
             causal=mask.causal,
-            window=mask.window,
+            window=mask.window and int(mask.window),
+            scale=problem.scale and float(problem.scale),
+            dropout=float(problem.dropout),
+            has_bias=problem.bias is not None,
+            grad_enabled=paddle.is_grad_enabled(),
             document_ids=[digest(mask.query_documents), digest(mask.key_documents)],
             shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
         )
         first = problem.streams[0].operands[0]
         facts.update(mp_facts, heads=problem.heads, head_dim=problem.head_dim, dtype=first.dtype)
+    for stream in problem.streams:
+        stream.layout.check_order()
     if joint is None:
         return attend(problem, functions, offload, recompute)[0]
     out, shared_out = attend(joint.problem, functions, offload, recompute)

@@ -9,7 +9,7 @@ from typing import Any
 from paddle import Tensor
 
 from ..comm import Group
-from ..sequence.layout import SequenceLayout
+from ..sequence.layout import SequenceLayout, positive_int
 from ..sequence.pieces import narrow
 from ..spec.errors import UsageError
 from ..spec.masks import Mask
@@ -57,6 +57,7 @@ class FPDTAttention(HeadProjections):
         mp_group: Group | None = None,
     ) -> None:
         check_options(window, dropout, scale)
+        hidden_size, num_heads = positive_int(hidden_size, "hidden_size"), positive_int(num_heads, "num_heads")
         if head_dim is None and hidden_size % num_heads:
             raise UsageError(f"{num_heads} heads do not divide hidden_size {hidden_size}; give head_dim")
         super().__init__(
@@ -71,8 +72,8 @@ class FPDTAttention(HeadProjections):
             layers="qkv" * (project is None) + "o" * (output is True),
         )
         self.hidden_size, self.rotary, self.projection = hidden_size, rotary, project
-        if output is not True:
-            self.o_proj = output or None
+        if callable(output):
+            self.o_proj = output
         self.causal, self.window, self.dropout, self.scale = causal, window, dropout, scale
         self.offload, self.kernel = offload, kernel
 
@@ -130,8 +131,10 @@ class FPDTAttention(HeadProjections):
         self, positions: Tensor, layout: SequenceLayout, chunk: int, x: Tensor, *extras: Tensor
     ) -> Sequence[Tensor]:
         places = narrow(positions, 1, layout.token_order.pieces[chunk])
-        qkv = list(self.project(x) if self.projection is None else self.projection(x, places, *extras))
-        return qkv if self.rotary is None else [*self.rotary.turn(qkv[:2], places), *qkv[2:]]
+        qkv = self.project(x) if self.projection is None else self.projection(x, places, *extras)
+        if not isinstance(qkv, tuple | list) or not all(isinstance(each, Tensor) for each in qkv):
+            raise UsageError(f"project must return three tensors, (q, k, v), got {type(qkv).__name__}")
+        return qkv if self.rotary is None else [*self.rotary.turn(list(qkv[:2]), places), *qkv[2:]]
 
     def _after(self, chunk: int, out: Tensor) -> Sequence[Tensor]:
         return [self.o_proj(out.flatten(2))]

@@ -56,6 +56,7 @@ class HeadProjections(nn.Layer):
                     hidden_size, width, has_bias=qkv_bias, gather_output=False, **common
                 )
             self.add_sublayer(f"{role}_proj", layer)
+        self.o_proj: Any = None
         if "o" in layers:
             self.o_proj = RowSequenceParallelLinear(
                 num_heads * head_dim, hidden_size, has_bias=out_bias, input_is_parallel=True, **common

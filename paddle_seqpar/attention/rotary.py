@@ -9,6 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import accumulator_dtype, rotate, upload, without_amp
+from ..sequence.host import on_device
 from ..spec.architecture import Rope
 from ..spec.errors import UsageError
 from ..spec.rope import rope_frequencies
@@ -29,12 +30,13 @@ class RotaryEmbedding:
         frequencies, self._gain = rope_frequencies(Rope(dim, theta, scaling))
         self._frequencies = upload(frequencies)
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, positions: Any) -> Tensor:
         """x `[batch, tokens, heads, head_dim]` at `positions` `[tokens]` or `[batch, tokens]`."""
         return self.turn([x], positions)[0]
 
-    def turn(self, tensors: list[Tensor], positions: Tensor) -> list[Tensor]:
+    def turn(self, tensors: list[Tensor], positions: Any) -> list[Tensor]:
         """Several tensors, such as q and k, at the same positions."""
+        positions = on_device(positions, "positions")
         for x in tensors:
             if x.ndim != 4 or x.shape[3] < self.dim:
                 raise UsageError(f"x must be [batch, tokens, heads, at least {self.dim}], got {list(x.shape)}")

@@ -13,7 +13,8 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import cast, upload, widen
-from ..sequence.batch import on_host, take_places
+from ..sequence.batch import take_places
+from ..sequence.host import on_host
 from ..sequence.layout import SequenceLayout
 from ..sequence.ops import AllGatherOp
 from ..spec.errors import UsageError
@@ -39,9 +40,11 @@ class SharedTokens:
         own = problem.masks.get((0, 0))
         if own is None or own.causal:
             raise UsageError("shared tokens see the whole sequence, so they need causal=False and no kv_layout")
-        real = np.ones((batch, length), bool) if mask is None else on_host(mask)
-        if real.shape != (batch, length) or not np.isin(real, (0, 1)).all():
-            raise UsageError(f"shared_mask must be {[batch, length]} and hold True or False, got {list(real.shape)}")
+        real = np.ones((batch, length), bool) if mask is None else on_host(mask, "shared_mask")
+        if real.shape != (batch, length):
+            raise UsageError(f"shared_mask must have shape {[batch, length]}, got {list(real.shape)}")
+        if not np.isin(real, (0, 1)).all():
+            raise UsageError("shared_mask must be True or 1 on tokens and False or 0 on padding, not added to scores")
         self.real = real.astype(bool)
 
         sequence = problem.streams[0].layout

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor, nn
+from paddle.nn.functional import scaled_dot_product_attention
+from paddle.nn.functional.flash_attention import flash_attention, flashmask_attention
 
 from .. import comm
 from ..comm import Group, Pending
@@ -27,6 +29,7 @@ from ..streaming.piecewise import Piecewise
 from .exchange import Blocks, Deal, join, start_exchange
 
 OVERLAP_ROUNDS = 4
+_BATCH_FIRST = (scaled_dot_product_attention, flash_attention, flashmask_attention)
 
 
 def all_to_all(
@@ -62,8 +65,9 @@ def all_to_all(
 class DistributedAttention(nn.Layer):
     """Runs `local_attention(q, k, v, *args, **kwargs)` on the whole sequence, for a share of the heads.
 
-    Rank r holds the r-th run of tokens; the runs may differ in length. Heads lie along `scatter_idx` and tokens along
-    `gather_idx`: 0 for `[tokens, batch, heads, dim]` and 1 for `[batch, tokens, heads, dim]`. Any head count works.
+    Rank r holds the r-th run of tokens, which is the contiguous order, never the interleaved one; the runs may differ
+    in length. Heads lie along `scatter_idx` and tokens along `gather_idx`: 0 for `[tokens, batch, heads, dim]` and 1
+    for `[batch, tokens, heads, dim]`. Any head count works.
     The result has q's shape, and so must that of `local_attention`, or its first if it returns a tuple.
 
     q, k and v travel in one exchange. With `overlap`, the heads go in up to four rounds instead, and each round's
@@ -79,8 +83,15 @@ class DistributedAttention(nn.Layer):
         overlap: bool = False,
     ) -> None:
         super().__init__()
-        self.local_attention, self.group = local_attention, comm.sep_group(group)
+        if getattr(local_attention, "func", local_attention) in _BATCH_FIRST and gather_idx in (0, -4):
+            raise UsageError("Paddle's attention takes [batch, tokens, heads, dim], so pass gather_idx=1, not 0")
+        self.local_attention, self._group = local_attention, group
         self.scatter_idx, self.gather_idx, self.overlap = scatter_idx, gather_idx, overlap
+
+    @property
+    def group(self) -> Group:
+        """Looked up at each call, so that the layer can be built before fleet starts, and can be copied."""
+        return comm.sep_group(self._group)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         qkv = {"query": query, "key": key, "value": value}
@@ -94,7 +105,7 @@ class DistributedAttention(nn.Layer):
                 raise UsageError(f"value has shape {list(value.shape)}, which does not fit key's, {list(key.shape)}")
             if not 0 < key.shape[heads] <= query.shape[heads] or query.shape[heads] % key.shape[heads]:
                 raise UsageError(f"query has {query.shape[heads]} heads, not a multiple of key's {key.shape[heads]}")
-            facts.update(dtype=query.dtype, overlap=self.overlap)
+            facts.update(dtype=query.dtype, overlap=self.overlap, grad_enabled=paddle.is_grad_enabled())
         return _Ulysses(self, list(qkv.values()), heads, tokens, Arguments((args, kwargs))).run()[0]
 
 

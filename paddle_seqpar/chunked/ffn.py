@@ -40,7 +40,8 @@ def chunked_ffn(
         fn: a layer or function that returns a tensor, or a tuple of them, with its tokens along the same axis.
         x: `[batch, tokens, hidden]` or flat `[tokens, hidden]`. For `[tokens, batch, hidden]`, pass `axis=0`.
         extras: tensors, which get their gradients. One as long as x along the axis is cut with it. Any other, such as
-            adaLN's `[batch, 1, hidden]`, goes whole to every chunk. `per_token`, a bool for each, overrides that.
+            adaLN's `[batch, 1, hidden]`, goes whole to every chunk. `per_token`, a bool for each, overrides that, and
+            is needed for a float table `[tokens, ...]` that has no batch axis.
     """
     if not isinstance(x, Tensor) or not -x.ndim <= axis < x.ndim:
         given = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__

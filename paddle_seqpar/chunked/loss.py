@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from typing import Any
 
 import paddle
@@ -11,7 +12,10 @@ from paddle import Tensor
 from .. import comm
 from ..comm import Group
 from ..kernels import accumulator_dtype, device_kind
-from ..sequence.layout import mean_over_ranks, positive_int, sum_over_ranks
+from ..sequence.host import on_device
+from ..sequence.layout import SequenceLayout, cut_by, mean_over_ranks, positive_int, sum_over_ranks
+from ..sequence.ops import ScatterOp
+from ..sequence.pieces import resized
 from ..spec.errors import UsageError
 from ..spec.order import default_loss_tokens
 from ..streaming.conditions import autocast_dtype, autocast_level
@@ -23,10 +27,11 @@ REDUCTIONS = ("mean", "sum", "none")
 def chunked_cross_entropy(
     hidden: Tensor,
     weight: Tensor,
-    labels: Tensor,
+    labels: Any,
     bias: Tensor | None = None,
     *,
-    loss_mask: Tensor | None = None,
+    loss_mask: Any = None,
+    layout: SequenceLayout | None = None,
     reduction: str = "mean",
     return_per_token: bool = False,
     ignore_index: int = -100,
@@ -44,48 +49,81 @@ def chunked_cross_entropy(
             `transpose_weight`, True for the second.
         labels: integers `[batch, tokens]`, already shifted. `ignore_index` does not count.
         loss_mask: like labels; a weight on each token's loss.
+        layout: the one that cut the labels. Its padding never counts, and if it has an `mp_group`, hidden and labels
+            are both this rank's own. Labels straight from `layout.shard` or `shard_batch` bring theirs along.
         reduction: "mean" or "sum" over the counted tokens of all ranks of `group` (sep by default). Every rank gets the
             same value, and the gradient of its own tokens. "none" gives each token's loss, and costs a second pass.
         return_per_token: return `(loss, each token's loss without a gradient)`.
-        mp_group: the ranks that share the vocabulary: by default fleet's if `weight.is_distributed`. Labels are the
-            same on all of them; hidden is too, or is their shard of the tokens, as `ScatterOp` cuts it.
+        mp_group: the ranks that share the vocabulary: by default fleet's if `weight.is_distributed`. Without a layout
+            that says otherwise, labels are the same on all of them; hidden is too, or is their `ScatterOp` shard.
         vocab_size: the real size, where the shards are padded.
     """
-    group = comm.sep_group(group)
+    layout, axis = cut_by(labels) if layout in (None, cut_by(labels)[0]) else (layout, 1)
+    group = comm.sep_group(layout.group if layout is not None and group is None else group)
     is_split = mp_group is not None or getattr(weight, "is_distributed", False)
     mp_group = comm.mp_group(mp_group) if is_split else comm.solo_group()
+    sharers = comm.solo_group() if layout is None else layout.mp_group  # the mp ranks, if each has its own labels
+    gathers = sharers.nranks > 1 and mp_group.nranks > 1
     asked = comm.solo_group() if reduction == "none" else group
     with comm.agreement(mp_group, "chunked_cross_entropy") as facts, comm.agreement(asked, "chunked_cross_entropy"):
         if reduction not in REDUCTIONS:
             raise UsageError(f"reduction is {reduction!r}; use {', '.join(REDUCTIONS)}")
+        if gathers and sharers.ranks != mp_group.ranks:
+            raise UsageError(f"the vocabulary is on ranks {mp_group.ranks}, but layout.mp_group is {sharers.ranks}")
         transposed = _is_transposed(weight, hidden, transpose_weight)
         columns = weight.shape[0 if transposed else 1]
+        if bias is not None and (not isinstance(bias, Tensor) or list(bias.shape) != [columns]):
+            raise UsageError(f"bias must be a tensor of shape {[columns]}, got {getattr(bias, 'shape', type(bias))}")
         vocab_size = columns * mp_group.nranks if vocab_size is None else positive_int(vocab_size, "vocab_size")
-        _check_labels(labels, loss_mask, vocab_size, ignore_index)
-        by_rank = _shards_of(labels, hidden, mp_group.nranks)
+        labels = on_device(labels, "labels")
+        loss_mask = None if loss_mask is None else on_device(loss_mask, "loss_mask")
+        checksum = _check_labels(labels, loss_mask, vocab_size, ignore_index)
+        by_rank = _shards_of(labels, hidden, 1 if gathers else mp_group.nranks)
+        dtype = accumulator_dtype(hidden)
+        counted = labels != ignore_index
+        counted = counted if layout is None else counted & _real_tokens(labels, layout, axis)
+        by_rank = (1, mp_group.nranks, by_rank[2]) if gathers else by_rank
         tokens = default_loss_tokens(device_kind(), columns) if chunk_size is None else chunk_size
         size = max(positive_int(tokens, "chunk_size") // by_rank[1], 1)
         facts.update(hidden=list(hidden.shape), labels=list(labels.shape), chunk_size=size)
+        facts["the checksum of labels (pass layout= if it gave each rank its own)"] = None if gathers else checksum
 
-    dtype = accumulator_dtype(hidden)
-    counted = labels != ignore_index
     weights = counted.astype(dtype) * (1 if loss_mask is None else loss_mask.detach().astype(dtype))
-    head = Head(
-        counted.astype("int64") * labels.astype("int64"), weights, by_rank, size, transposed, vocab_size, mp_group
-    )
+    targets = counted.astype("int64") * labels.astype("int64")
+    if gathers:
+        targets, weights = (comm.all_gather(x.reshape([-1]), mp_group) for x in (targets, weights))
+    head = Head(targets, weights, by_rank, size, transposed, vocab_size, mp_group)
     wanted = [paddle.is_grad_enabled() and x is not None and not x.stop_gradient for x in (hidden, weight, bias)]
     layer = TokenLosses if reduction == "none" else SummedLoss
+    groups = [group] if gathers else [group, sharers]
     compute_dtype = autocast_dtype() or hidden.dtype
+
+    def own(per_token: Tensor) -> Tensor:
+        return ScatterOp.apply(per_token, 0, mp_group).reshape(labels.shape) if gathers else per_token
+
     with autocast_level():
         loss = layer.apply(head, compute_dtype, wanted, hidden, weight, *([] if bias is None else [bias]))
-        if reduction == "sum":
-            loss = sum_over_ranks(loss, group)
-        elif reduction == "mean":
-            loss = mean_over_ranks(loss, weights.sum(), group)
-    return (loss, head.losses) if return_per_token else loss
+        if reduction == "none":
+            loss = own(loss)
+        else:
+            loss = (
+                sum_over_ranks(loss, *groups) if reduction == "sum" else mean_over_ranks(loss, weights.sum(), *groups)
+            )
+    return (loss, own(head.losses)) if return_per_token else loss
+
+
+def _real_tokens(labels: Tensor, layout: SequenceLayout, axis: int) -> Tensor:
+    if labels.ndim == 1 and labels.shape[0] % layout.local_length == 0:
+        return layout.valid.tile([labels.shape[0] // layout.local_length])
+    layout.check_axis(labels, axis, layout.local_length, "labels")
+    return layout.valid.reshape(resized([1] * labels.ndim, axis, -1))
 
 
 def _is_transposed(weight: Tensor, hidden: Tensor, given: bool | None) -> bool:
+    for name, x in (("hidden", hidden), ("weight", weight)):
+        if not isinstance(x, Tensor) or not x.is_floating_point() or x.ndim < 2 or not x.size:
+            given_as = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise UsageError(f"{name} must be a float tensor with two or more axes, none empty, got {given_as}")
     fits = [t for t in (False, True) if weight.ndim == 2 and weight.shape[t] == hidden.shape[-1] and given in (None, t)]
     if len(fits) != 1:
         advice = "say with transpose_weight whether its rows are tokens" if fits else "one axis must be hidden's last"
@@ -93,15 +131,17 @@ def _is_transposed(weight: Tensor, hidden: Tensor, given: bool | None) -> bool:
     return fits[0]
 
 
-def _check_labels(labels: Tensor, loss_mask: Tensor | None, vocab_size: int, ignore_index: int) -> None:
-    if not isinstance(labels, Tensor) or labels.dtype not in (paddle.int32, paddle.int64):
-        raise UsageError(f"labels must be an int32 or int64 tensor, got {getattr(labels, 'dtype', type(labels))}")
+def _check_labels(labels: Tensor, loss_mask: Tensor | None, vocab_size: int, ignore_index: int) -> int:
+    """Their checksum."""
+    if labels.dtype not in (paddle.int32, paddle.int64):
+        raise UsageError(f"labels must be an int32 or int64 tensor, got {labels.dtype}")
     if loss_mask is not None and loss_mask.shape != labels.shape:
         raise UsageError(f"loss_mask has shape {list(loss_mask.shape)}, but needs that of labels, {list(labels.shape)}")
     values = labels.numpy()
     wrong = values[(values != ignore_index) & ((values < 0) | (values >= vocab_size))]
     if wrong.size:
         raise UsageError(f"labels holds {wrong[0]}; use 0 to {vocab_size - 1}, or {ignore_index} to leave a token out")
+    return zlib.crc32(values.tobytes())
 
 
 def _shards_of(labels: Tensor, hidden: Tensor, mp: int) -> tuple[int, int, int]:

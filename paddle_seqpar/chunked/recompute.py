@@ -11,6 +11,7 @@ from paddle import Tensor, nn
 from ..attention.fpdt import Offload
 from ..attention.tape import Tape, running_tape
 from ..offload import Store, open_store
+from ..spec.errors import UsageError
 from ..streaming.arguments import Arguments
 from ..streaming.conditions import Conditions
 from ..streaming.job import Job
@@ -25,11 +26,19 @@ class StreamedBlock(nn.Layer):
     """
 
 
-def recompute(fn: Callable[..., Any], *args: Any, offload: Offload = None, **kwargs: Any) -> Any:
+def recompute(
+    fn: Callable[..., Any],
+    *args: Any,
+    offload: Offload = None,
+    use_reentrant: bool = True,
+    preserve_rng_state: bool = True,
+    **kwargs: Any,
+) -> Any:
     """`fn(*args, **kwargs)`, keeping only its tensor arguments and its attention's outputs and log-sum-exps.
 
     Those wait in the `offload` store, if there is one. Backward runs `fn` again with the same dropout, and there each
-    `fpdt_attention` or `FPDTAttention` in it returns what it kept.
+    `fpdt_attention` or `FPDTAttention` in it returns what it kept. `use_reentrant` and `preserve_rng_state` are there
+    so that a call of fleet's `recompute` carries over; they change nothing.
     """
     if isinstance(fn, StreamedBlock):
         return fn(*args, recompute=True, offload=offload, **kwargs)
@@ -42,7 +51,10 @@ def recompute(fn: Callable[..., Any], *args: Any, offload: Offload = None, **kwa
         args, kwargs = arguments.filled(tensors)
         with tape.running():
             nests[:] = [Arguments(fn(*args, **kwargs), wanted=Tensor.is_floating_point)]
-        return nests[0].take_tensors()
+        outputs = nests[0].take_tensors()
+        if not outputs:
+            raise UsageError("fn must return float tensors, alone or in tuples, lists, dicts or dataclasses")
+        return outputs
 
     outputs = _Recompute(fn, block, [Cut(x) for x in arguments.take_tensors()], tape.store).run()
     return nests[0].filled(outputs)

@@ -35,6 +35,7 @@ def prepare_fleet(timeout: float = gloo_timeout.DEFAULT_SECONDS) -> None:
         gloo_groups.give_groups_their_own_stores()
         gloo_groups.route_sends_through_pairs()
         fleet_setup.give_cpu_a_device_id()
+        fleet_setup.broadcast_inputs_on_cpu()
 
 
 def init_fleet(

@@ -9,6 +9,7 @@ from typing import Protocol
 from paddle import Tensor
 
 from ..comm.transport import packed
+from ..spec.errors import UsageError
 
 Fetch = Callable[[], Tensor]  # waits for a copy that has been started, and gives it
 
@@ -100,10 +101,12 @@ class DeviceStore(Store):
 
 class InPlace:
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self._tensor, self._version = tensor, tensor.inplace_version
 
     def start_fetch(self) -> Fetch:
         return self.fetch_now
 
     def fetch_now(self) -> Tensor:
+        if self._tensor.inplace_version != self._version:
+            raise UsageError("a tensor that backward needs was changed in place; write x = x + y, not x.add_(y)")
         return self._tensor

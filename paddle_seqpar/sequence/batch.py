@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 
+from .. import comm
 from ..kernels import upload
 from ..spec.errors import UsageError
 from ..spec.masks import PADDING, Documents
+from .conventions import warn_of_shifted_labels
+from .host import host_tensor, on_host
 from .layout import SequenceLayout
+from .row_indices import ROW_INDICES, document_ids_from_row_indices
 
 IGNORED_LABEL = -100
-_ROW_INDICES = "attn_mask_startend_row_indices"
+_KNOWN_NAMES = ("input_ids", "labels", "document_ids", "attention_mask", "position_ids", "loss_mask")
 
 
-def on_host(value: Any) -> np.ndarray:
-    return value.numpy() if isinstance(value, Tensor) else np.asarray(value)
-
-
-def shard_batch(batch: Mapping[str, Any], layout: SequenceLayout, shift_labels: bool = True) -> dict[str, Any]:
+def shard_batch(
+    batch: Mapping[str, Any], layout: SequenceLayout, shift_labels: bool = True, check_ranks: bool = True
+) -> dict[str, Any]:
     """Shift the labels, number positions and documents, pad, and take this rank's tokens, in that order.
 
     `batch` is the same on every rank. Its tensors or arrays of shape `[batch, seq_len, ...]` come back as tensors
@@ -30,39 +32,61 @@ def shard_batch(batch: Mapping[str, Any], layout: SequenceLayout, shift_labels: 
 
     - `labels`: token i gets the label of token i + 1, and so does `loss_mask`. It is -100 on padding and at the end of
       a document. Pass `shift_labels=False` if your loader has shifted them already, as PaddleNLP's do.
-    - `document_ids` stays whole, as attention takes it. If absent, it comes from `attn_mask_startend_row_indices`, or
-      else from `position_ids` that restart at 0. Where `attention_mask` is 0 it is -1. Both masks are consumed.
+    - `document_ids` stays whole, as attention takes it. If absent, it comes from `attn_mask_startend_row_indices`,
+      which stays whole too, or else from `position_ids` that restart at 0.
+    - `attention_mask` is consumed: where it is 0, `document_ids` is -1.
     - `position_ids`, if absent, restart with each document.
+
+    The ranks compare their batches. Pass `check_ranks=False` where they cannot communicate, as in a loader's worker.
     """
-    per_token = {
-        name: value
-        for name, value in batch.items()
-        if isinstance(value, Tensor | np.ndarray) and value.ndim >= 2 and value.shape[1] == layout.seq_len
-    }
-    for name in ("input_ids", "labels", "document_ids", "attention_mask", "position_ids", "loss_mask"):
-        if batch.get(name) is not None:
-            per_token[name] = array = on_host(batch[name])
-            if array.ndim != 2 or array.shape[1] != layout.seq_len:
-                raise UsageError(f"{name} must have shape [batch, {layout.seq_len}], got {list(array.shape)}")
-    per_token.pop(_ROW_INDICES, None)
-    if not per_token:
-        raise UsageError(f"the batch has no entry of shape [batch, {layout.seq_len}, ...]; it has {', '.join(batch)}")
-    rows = next(iter(per_token.values())).shape[0]
-    ids = _document_ids(per_token, batch.get(_ROW_INDICES), (rows, layout.seq_len))
-    documents = Documents(np.zeros((rows, layout.seq_len), np.int64) if ids is None else ids)
+    sep, mp = (layout.group, layout.mp_group) if check_ranks else (comm.solo_group(), comm.solo_group())
+    with comm.agreement(mp, "shard_batch") as mp_facts, comm.agreement(sep, "shard_batch") as facts:
+        layout.check_group()
+        per_token = _per_token_entries(batch, layout.seq_len)
+        shape = (next(iter(per_token.values())).shape[0], layout.seq_len)
+        for name in per_token.keys() & _KNOWN_NAMES:
+            facts[f"the checksum of {name}"] = zlib.crc32(per_token[name].tobytes())
+        mp_facts.update(facts)
+        ids = _document_ids(per_token, batch.get(ROW_INDICES), shape)
+        documents = Documents(np.zeros(shape, np.int64) if ids is None else ids)
+    if shift_labels and {"input_ids", "labels"} <= per_token.keys():
+        warn_of_shifted_labels(per_token["input_ids"], per_token["labels"])
     for name, ignored in (("labels", IGNORED_LABEL), ("loss_mask", 0)):
         if name in per_token:
             per_token[name] = _targets(per_token[name], documents.ids, ignored, shift_labels)
     per_token.setdefault("position_ids", documents.positions())
 
-    sharded = {name: value for name, value in batch.items() if name not in ("attention_mask", _ROW_INDICES)}
+    sharded = {name: value for name, value in batch.items() if name != "attention_mask"}
     for name, value in per_token.items():
         if isinstance(value, Tensor):
             sharded[name] = layout.shard(value, grad_scale="down")
         else:
-            sharded[name] = upload(take_places(value, layout.places, IGNORED_LABEL if name == "labels" else 0))
-    sharded["document_ids"] = None if ids is None else _host_tensor(documents.ids)
+            fill = IGNORED_LABEL if name == "labels" else 0
+            sharded[name] = layout.claim(upload(take_places(value, layout.places, fill)))
+    sharded["document_ids"] = None if ids is None else host_tensor(documents.ids)
     return sharded
+
+
+def _per_token_entries(batch: Mapping[str, Any], seq_len: int) -> dict[str, Any]:
+    if not isinstance(batch, Mapping):
+        raise UsageError(f"batch must map names to tensors, got {type(batch).__name__}; for one, use layout.shard")
+    per_token = {
+        name: value
+        for name, value in batch.items()
+        if isinstance(value, Tensor | np.ndarray) and value.ndim >= 2 and value.shape[1] == seq_len
+    }
+    for name in _KNOWN_NAMES:
+        if batch.get(name) is not None:
+            per_token[name] = array = on_host(batch[name], name)
+            if array.ndim != 2 or array.shape[1] != seq_len:
+                raise UsageError(f"{name} must have shape [batch, {seq_len}], got {list(array.shape)}")
+    per_token.pop(ROW_INDICES, None)
+    if not per_token:
+        raise UsageError(f"the batch has no entry of shape [batch, {seq_len}, ...]; it has {', '.join(batch)}")
+    rows = {name: value.shape[0] for name, value in per_token.items()}
+    if any(count != max(rows.values()) and (count, name) != (1, "position_ids") for name, count in rows.items()):
+        raise UsageError(f"the batch's entries must have the same number of rows, got {rows}")
+    return dict(sorted(per_token.items(), key=lambda entry: -rows[entry[0]]))
 
 
 def take_places(whole: np.ndarray, places: np.ndarray, fill: int = 0) -> np.ndarray:
@@ -70,36 +94,6 @@ def take_places(whole: np.ndarray, places: np.ndarray, fill: int = 0) -> np.ndar
     taken = whole.take(places, axis=1, mode="clip")
     taken[:, places >= whole.shape[1]] = fill
     return taken
-
-
-def document_ids_from_row_indices(startend_row_indices: Any) -> Tensor:
-    """`document_ids` `[batch, seq_len]` from PaddleNLP's causal `attn_mask_startend_row_indices`.
-
-    That is `[batch, seq_len]`, `[batch, heads, seq_len]` or `[batch, heads, seq_len, 1]`, and gives for each key the
-    first later query that does not see it. A key hidden even from itself is padding. Any mask other than packed
-    documents is refused.
-    """
-    stops = on_host(startend_row_indices)
-    if stops.ndim not in (2, 3, 4) or stops.shape[3:] not in ((), (1,)) or stops.dtype.kind not in "iu":
-        raise UsageError(
-            f"{_ROW_INDICES} is {stops.dtype} {list(stops.shape)}; only the causal form, with one integer for each "
-            "key, describes documents. For a two-way mask or a window, pass document_ids, causal and window"
-        )
-    stops = stops.reshape(stops.shape[0], -1, stops.shape[min(stops.ndim - 1, 2)])
-    if (stops != stops[:, :1]).any():
-        raise UsageError(f"{_ROW_INDICES} differs between heads, which document ids cannot express")
-    places = np.arange(stops.shape[-1])
-    stops = stops[:, 0].astype(np.int64).clip(max=places.size)
-    real = stops > places
-    ids = np.where(real, np.cumsum(np.diff(stops * real, prepend=-1) != 0, axis=1) - 1, PADDING)
-    wrong = np.argwhere(real & (Documents(ids).extent_of(ids)[1] != stops))
-    if wrong.size:
-        row, key = wrong[0]
-        raise UsageError(
-            f"{_ROW_INDICES} shows key {key} of row {row} to the queries before {stops[row, key]}, which is not the "
-            "end of its document. Only packed documents convert; for a sliding window, pass window="
-        )
-    return _host_tensor(ids)
 
 
 def _document_ids(per_token: dict[str, Any], row_indices: Any, shape: tuple[int, int]) -> np.ndarray | None:
@@ -123,8 +117,3 @@ def _targets(values: np.ndarray, documents: np.ndarray, ignored: int, shift: boo
         values = np.roll(values, -1, axis=1)
         counts &= np.diff(documents, append=PADDING) == 0
     return np.where(counts, values.astype(np.int64) if ignored else values, ignored)
-
-
-def _host_tensor(ids: np.ndarray) -> Tensor:
-    """The schedule is made on the host, which would otherwise wait for the device in every layer."""
-    return paddle.to_tensor(ids, place=paddle.CPUPlace())

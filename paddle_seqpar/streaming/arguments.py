@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
+from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -13,7 +16,7 @@ class _Slot(int):
 
 
 class Arguments:
-    """A nest of tuples, lists and dicts, without those of its tensors that are `wanted`."""
+    """A nest of tuples, lists, dicts and dataclasses, without those of its tensors that are `wanted`."""
 
     def __init__(self, nest: Any, wanted: Callable[[Tensor], bool] = lambda _: True) -> None:
         self._tensors: list[Tensor] = []
@@ -35,11 +38,22 @@ class Arguments:
 
 
 def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Unlike `paddle.utils.map_structure`, this leaves alone every class that it cannot rebuild, such as a config."""
-    if type(nest) is dict:
-        return {key: _mapped(function, value) for key, value in nest.items()}
-    if type(nest) in (tuple, list):
-        return type(nest)(_mapped(function, value) for value in nest)
-    if isinstance(nest, tuple) and hasattr(nest, "_make"):
-        return nest._make(_mapped(function, value) for value in nest)
-    return function(nest)
+    """Unlike `paddle.utils.map_structure`, this leaves alone whatever has nothing to replace, such as a config."""
+    if isinstance(nest, dict):
+        items = list(nest.items())
+    elif type(nest) in (tuple, list) or (isinstance(nest, tuple) and hasattr(nest, "_make")):
+        items = list(enumerate(nest))
+    elif is_dataclass(nest) and not isinstance(nest, type):
+        items = [(field.name, getattr(nest, field.name, None)) for field in fields(nest)]
+    else:
+        return function(nest)
+    values = [_mapped(function, value) for _, value in items]
+    if all(new is old for new, (_, old) in zip(values, items)):
+        return nest
+    if isinstance(nest, tuple | list):
+        return getattr(nest, "_make", type(nest))(values)
+    rebuilt = copy.copy(nest)
+    assign = rebuilt.__setitem__ if isinstance(rebuilt, dict) else partial(object.__setattr__, rebuilt)
+    for (key, _), value in zip(items, values):
+        assign(key, value)
+    return rebuilt

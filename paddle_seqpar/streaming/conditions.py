@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
@@ -54,20 +56,25 @@ class _Autocast:
 
 
 class _Generators:
-    """The default generator, and those of fleet's tracker."""
+    """The default generator and those of fleet's tracker; with `on_host`, Python's and numpy's too."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_host: bool = False) -> None:
+        self._host = (random.getstate(), np.random.get_state()) if on_host else None
         self._default = default_generator().get_state()
         self._tracked = get_rng_state_tracker().get_states_tracker()
 
     def restore(self) -> None:
         get_rng_state_tracker().set_states_tracker(self._tracked)
         default_generator().set_state(self._default)
+        if self._host is not None:
+            random.setstate(self._host[0])
+            np.random.set_state(self._host[1])
 
 
 def _fingerprint() -> int:
     """Stands for the default generator's state. Unlike a draw, it neither moves it nor waits for the device."""
-    return derive_seed(repr(default_generator().get_state().__getstate__()))
+    _device, *state = default_generator().get_state().__getstate__()  # each rank has a GPU of another number
+    return derive_seed(repr(state))
 
 
 class Conditions:
@@ -109,7 +116,7 @@ class Conditions:
     @contextmanager
     def _afresh(self, function: str, piece: int) -> Iterator[None]:
         if not self._local:
-            self._starts[function, piece] = _Generators()
+            self._starts[function, piece] = _Generators(on_host=True)  # a whole block may toss a coin, as for drop path
             yield
             return
         generator = default_generator()
@@ -125,7 +132,7 @@ class Conditions:
 
     @contextmanager
     def _again(self, function: str, piece: int) -> Iterator[None]:
-        outer = _Generators()
+        outer = _Generators(on_host=not self._local)
         self._starts[function, piece].restore()
         try:
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import paddle
 from paddle import Tensor
@@ -59,28 +60,42 @@ class Cut:
         return paddle.zeros(self._shape, self.dtype) if grad is None else grad
 
 
-Operand = Cut | Tensor  # a plain tensor goes whole to every piece
+Operand: TypeAlias = Cut | Tensor  # a plain tensor goes whole to every piece
 
 
 def operands_beside(
     x: Tensor, extras: Sequence[Tensor], axis: int, spans: Sequence[Span], per_token: Sequence[bool] | None = None
 ) -> list[Operand]:
     """x cut along the axis, then its extras: cut alike if they are per token, and whole if not."""
+    for number, extra in enumerate(extras):
+        if not isinstance(extra, Tensor):
+            raise UsageError(
+                f"extra {number} is a {type(extra).__name__}; make it a tensor, or bind it to the function"
+            )
     if per_token is None:
         per_token = [_is_per_token(extra, x, axis, number) for number, extra in enumerate(extras)]
-    if len(per_token) != len(extras):
-        raise UsageError(f"per_token has {len(per_token)} entries for {len(extras)} extras; give one for each")
+    if not isinstance(per_token, Sequence) or len(per_token) != len(extras):
+        raise UsageError(f"per_token is {per_token!r} for {len(extras)} extras; give a list with one entry for each")
+    operands: list[Operand] = [Cut(x, axis, spans)]
     for number, (extra, cut) in enumerate(zip(extras, per_token)):
-        if cut and (extra.ndim <= axis or extra.shape[axis] != x.shape[axis]):
+        own_axis = _token_axis(extra, x, axis)
+        if cut and own_axis is None:
             raise UsageError(
                 f"extra {number} is per token, so it needs {x.shape[axis]} along axis {axis}, got {list(extra.shape)}"
             )
-    return [Cut(t, axis, spans) if cut else t for t, cut in zip([x, *extras], [True, *per_token])]
+        operands.append(Cut(extra, own_axis or 0, spans) if cut else extra)
+    return operands
+
+
+def _token_axis(extra: Tensor, x: Tensor, axis: int) -> int | None:
+    """x's axis, or else the first of an extra that has no batch axis, such as `layout.positions`."""
+    axes = [axis, 0] if extra.ndim < x.ndim else [axis]
+    return next((each for each in axes if each < extra.ndim and extra.shape[each] == x.shape[axis]), None)
 
 
 def _is_per_token(extra: Tensor, x: Tensor, axis: int, number: int) -> bool:
-    if not isinstance(extra, Tensor):
-        raise UsageError(f"extra {number} is a {type(extra).__name__}; extras are tensors, so bind it in the function")
+    if list(extra.shape) == [x.shape[axis]] and not extra.is_floating_point() and x.shape[axis] not in x.shape[:axis]:
+        return True
     if extra.ndim <= axis or extra.shape[axis] != x.shape[axis] or x.shape[axis] == 1:
         return False
     if extra.ndim >= x.ndim or not extra.is_floating_point():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
+from types import CodeType
 from typing import Any
 
 import paddle
@@ -23,13 +25,30 @@ def _captured(function: Callable[..., Any]) -> list[Any]:
     if inspect.ismethod(function):
         return [function.__self__]
     if inspect.isfunction(function):
-        variables = inspect.getclosurevars(function)
-        return [*variables.nonlocals.values(), *variables.globals.values()]
+        return [*_closed_over(function), *_globals_read(function), *(function.__defaults__ or ())]
     return [function]
+
+
+def _closed_over(function: Any) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            yield cell.cell_contents
+
+
+def _globals_read(function: Any) -> list[Any]:
+    """`inspect.getclosurevars` would also list a global that merely shares its name with an attribute."""
+    return [function.__globals__.get(name) for name in _global_names(function.__code__)]
+
+
+@lru_cache(maxsize=256)
+def _global_names(code: CodeType) -> tuple[str, ...]:
+    return tuple(op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL")
 
 
 def layers_of(function: Callable[..., Any]) -> list[Layer]:
     """The layers that a callable is, belongs to or names. Parameters elsewhere get a gradient for each piece."""
+    if not callable(function):
+        raise UsageError(f"expected a layer or a function, got {type(function).__name__}")
     captured = _captured(function)
     if any(isinstance(x, Tensor) and not x.stop_gradient and not x.is_leaf for x in captured):
         raise UsageError(

@@ -1,9 +1,13 @@
+import itertools
+
 import numpy as np
 import paddle
 import pytest
 
 import paddle_seqpar as sp
+from paddle_seqpar.sequence.row_indices import documents_and_window
 from tests.ranks import on_ranks
+from tests.reference import visible_pairs
 
 
 def whole(batch, length=8, **options):
@@ -64,3 +68,31 @@ def test_row_indices_that_are_not_documents_are_refused(indices, message):
 def test_a_batch_of_another_length_is_refused():
     with pytest.raises(sp.UsageError, match=r"labels must have shape \[batch, 8\], got \[1, 7\]"):
         sp.shard_batch({"input_ids": np.zeros((1, 8), int), "labels": np.zeros((1, 7), int)}, sp.SequenceLayout(8))
+
+
+def test_row_indices_stay_for_a_model_that_takes_them():
+    indices = paddle.to_tensor([[2, 2, 4, 4]])
+    batch = {"input_ids": [[1, 2, 3, 4]], "attn_mask_startend_row_indices": indices}
+    assert sp.shard_batch(batch, sp.SequenceLayout(4))["attn_mask_startend_row_indices"] is indices
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [([np.ones((1, 2))], "must map names"), ({"input_ids": [[1, 2]], "labels": [[1, 2]] * 2}, "same number of rows")],
+)
+def test_a_batch_of_another_form_is_refused(batch, message):
+    with pytest.raises(sp.UsageError, match=message):
+        sp.shard_batch(batch, sp.SequenceLayout(2))
+
+
+def test_row_indices_convert_exactly_when_they_are_documents_in_a_window():
+    places, converted = np.arange(5), 0
+    for stops in itertools.product(*(range(key, 6) for key in places)):
+        try:
+            ids, window = documents_and_window(np.array([stops]))
+        except sp.UsageError:
+            continue
+        converted += 1
+        visible = (places <= places[:, None]) & (places[:, None] < np.array(stops))
+        np.testing.assert_array_equal(visible_pairs(5, 5, causal=True, window=window, document_ids=ids)[0], visible)
+    assert converted > 89  # the ways to cut five tokens into documents and padding

@@ -17,7 +17,7 @@ def test_shard_and_gather_undo_each_other_and_scale_gradients(order):
         layout = sp.SequenceLayout(length, chunk, order=order, mp_group=comm.mp_group() if mp else None)
         x, dy = (np.moveaxis(each, 0, axis) for each in rng.standard_normal((2, length, 3, 2)))
         real, places = layout.valid.numpy(), layout.positions.numpy()
-        ranks = 4 if mp else 2
+        ranks = 2  # fleet sums over sep alone
         for scale, factor in [(None, 1), ("none", 1), ("up", ranks), ("Down", 1 / ranks)]:
             whole = leaf(x)
             local = layout.shard(whole, axis, grad_scale=scale)
@@ -62,3 +62,20 @@ def test_mean_counts_real_tokens_once_and_ignores_what_padding_holds():
 def test_wrong_arguments_are_named(call, message):
     with pytest.raises(sp.UsageError, match=message):
         call()
+
+
+@on_ranks(sep=2)
+def test_arrays_lists_flat_losses_and_masks_by_token_or_by_sample():
+    layout, values = sp.SequenceLayout(7, 4), np.arange(21.0).reshape(3, 7)
+    local = layout.shard(values.tolist(), fill=-100)
+    assert local.dtype == paddle.float32
+    assert (local.numpy()[:, ~layout.valid.numpy()] == -100).all()
+    assert_close(layout.mean(local.flatten(), mask=local.flatten() > 9), 15, 1e-6)
+    assert_close(layout.mean(local, mask=layout.positions.numpy() < 2), values[:, :2].mean(), 1e-6)
+    assert_close(layout.mean(local, mask=[0, 1, 0]), values[1].mean(), 1e-6)
+    with pytest.raises(sp.UsageError, match="this rank's tokens"):
+        layout.mean(local, mask=values > 0)
+    with pytest.raises(sp.UsageError, match="by sample or by token"):
+        layout.mean(paddle.ones([4, 4]), mask=layout.valid)
+    with pytest.raises(sp.UsageError, match="rows of different lengths"):
+        layout.shard([[1, 2], [3]])

@@ -8,6 +8,9 @@ from paddle.distributed import fleet, parallel
 from paddle.distributed.fleet.meta_parallel import NoPipelineParallel, PipelineLayer
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
+from ..collectives import broadcast
+from ..handshake import agreement
+
 
 def correct_strategy(strategy: fleet.DistributedStrategy, on_cpu: bool) -> None:
     # Without it, clipping sums the sharded gradients' norm over sep as well as mp.
@@ -18,6 +21,27 @@ def correct_strategy(strategy: fleet.DistributedStrategy, on_cpu: bool) -> None:
         # Both need a compute stream, which Gloo lacks.
         strategy.hybrid_configs["pp_configs"].use_batch_p2p_comm = False
         strategy.pipeline_configs = {"enable_partial_send_recv": False}
+
+
+def broadcasts_inputs() -> bool:
+    """Whether the running fleet's model wrapper copies the first mp rank's inputs over the others'."""
+    if getattr(fleet.fleet, "_hcg", None) is None or fleet.fleet.mp_degree == 1:
+        return False
+    return fleet.fleet._user_defined_strategy.strategy.hybrid_configs.mp_configs.need_broadcast_data
+
+
+def broadcast_inputs_on_cpu() -> None:
+    """That copy refuses a CPU by name, though Gloo can make it."""
+
+    def copy(hcg: Any, *inputs: Any, **kwargs: Any) -> None:
+        group = hcg.get_model_parallel_group()
+        tensors = [x for x in paddle.utils.flatten((inputs, kwargs)) if isinstance(x, paddle.Tensor)]
+        with agreement(group, "fleet's broadcast of the model's inputs") as facts:
+            facts["inputs"] = [(x.dtype, list(x.shape)) for x in tensors]
+        for x in tensors:
+            broadcast(x, 0, group)
+
+    vars(import_module("paddle.distributed.fleet.meta_parallel.tensor_parallel"))["broadcast_input_data"] = copy
 
 
 def give_cpu_a_device_id() -> None:
