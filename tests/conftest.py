@@ -4,6 +4,7 @@ import sys
 import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # before Paddle loads: ranks and tests share the cores
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # or a GPU's float32 matmuls may keep only 10 bits
 
 
 @pytest.fixture(scope="session", autouse=True)

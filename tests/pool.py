@@ -11,13 +11,14 @@ import tempfile
 import threading
 import time
 import traceback
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from unittest import mock
 
 import paddle
 import pytest
+from paddle.base.framework import flag_guard
 
 from paddle_seqpar.comm.workarounds.gloo_groups import reserved_port
 
@@ -32,10 +33,24 @@ def in_rank():
     return _serving
 
 
-def rank_environment(rank, size, port):
-    """The environment that paddle.distributed.launch would give this rank."""
+def need_ranks(size):
+    """Skips the test on a machine with too few GPUs, as NCCL ranks cannot share one."""
     if 0 < GPUS < size:
         pytest.skip(f"needs {size} GPUs, and there are {GPUS}")
+
+
+def cpu_only(reason):
+    return pytest.mark.skipif(GPUS > 0, reason=reason)
+
+
+def repeatable():
+    """For comparing runs bit for bit: a GPU otherwise adds an embedding's gradient up in any order."""
+    return flag_guard("FLAGS_cudnn_deterministic", True) if GPUS else nullcontext()
+
+
+def rank_environment(rank, size, port):
+    """The environment that paddle.distributed.launch would give this rank."""
+    need_ranks(size)
     environment = {**os.environ, **_ONE_THREAD}
     if size > 1:
         endpoint = f"127.0.0.1:{port}"  # only the master's is ever opened
@@ -56,6 +71,7 @@ def rank_environment(rank, size, port):
 
 class Pool:
     def __init__(self, size):
+        need_ranks(size)
         # Forking from one process that has imported Paddle saves seconds a rank; CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if GPUS else "forkserver")
         context.set_forkserver_preload([__name__, "paddle.distributed.fleet.meta_parallel"])

@@ -10,9 +10,9 @@ mkdir -p runs
 
 layout=()
 if .venv/bin/python -m pip show --quiet paddlepaddle-gpu >/dev/null 2>&1; then
-    layout=(--bf16 true)
-    if (($(nvidia-smi -L | grep -c '^GPU') < 2)); then
-        layout+=(--sep_parallel_size 1)
-    fi
+    # Paddle is asked, as nvidia-smi also lists the GPUs that CUDA_VISIBLE_DEVICES hides.
+    read -ra layout < <(.venv/bin/python -W ignore -c '
+from paddle_seqpar.kernels.device import has_bfloat16, visible_gpus
+print("--bf16" if has_bfloat16() else "--fp16", "true", "--sep_parallel_size", 2 if (visible_gpus() or 0) > 1 else 1)')
 fi
 exec .venv/bin/python -m paddle_seqpar train configs/demo.yaml ${layout[@]+"${layout[@]}"} "$@"

@@ -225,6 +225,8 @@ def _check_kernel(config: Config) -> None:
     """A GPU's kernel depends on the card and on Paddle's build, so it proves itself before a long run."""
     if kernels.device_kind() != "cuda":
         return
+    if config.bf16 and not kernels.has_bfloat16():
+        raise UsageError("bf16 needs a GPU of compute capability 8.0 or more; use fp16 on this one")
     model = config.architecture
     dtype = paddle.bfloat16 if config.bf16 else paddle.float16 if config.fp16 else paddle.float32
     kernel = kernels.attention_kernel(dtype, model.head_dim, dropout=model.attention_dropout > 0, name=config.kernel)

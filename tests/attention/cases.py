@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import paddle
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import comm, kernels
 from tests import reference
 from tests.reference import as_array, as_tensor
 
@@ -87,6 +88,14 @@ def summed(tensor, *groups):
 
 
 def check_attention(case, group=None):
+    """Flash attention has no float32, so on a GPU such a case also runs in bfloat16, on the cuda kernel."""
+    _check_as_given(case, group)
+    if case.dtype == "float32" and not kernels.kernel_obstacle("cuda", paddle.bfloat16, case.dim):
+        # Scores of 100 would magnify the rounding.
+        _check_as_given(replace(case, dtype="bfloat16", kernel="cuda", bias=False, spread=0.0), group)
+
+
+def _check_as_given(case, group):
     rng = np.random.default_rng(case.seed)
     sq, sk = case.length, case.kv_length or case.length
     shapes = [(case.batch, n, heads, case.dim) for n, heads in ((sq, case.heads), *[(sk, case.kv_heads)] * 2)]

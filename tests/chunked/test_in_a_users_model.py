@@ -65,12 +65,13 @@ def test_two_accumulated_passes_give_the_plain_gradients(kind):
         loss.backward()
     with paddle.no_grad():
         assert_close(model(x.transpose([1, 2, 0]), labels, layout), as_array(expected_loss), 1e-5)
-    assert_close(loss, as_array(expected_loss), 1e-5)
+    tolerance = 5e-2 if kind == "auto_cast" and paddle.get_device() != "cpu" else 1e-5  # a CPU ignores auto_cast
+    assert_close(loss, as_array(expected_loss), tolerance)
     for parameter, wanted in zip(model.parameters(), expected):
         grad = parameter.main_grad if kind == "main_grad" else parameter.grad
         assert (grad is None) == (wanted is None)
         if grad is not None:
-            assert_close(summed(grad, layout.group), wanted, 1e-5)
+            assert_close(summed(grad, layout.group), wanted, tolerance)
 
 
 @pytest.mark.parametrize("is_split", [True, False])

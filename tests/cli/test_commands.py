@@ -13,6 +13,7 @@ from paddle_seqpar.cli.display import Display
 from paddle_seqpar.cli.main import main
 from paddle_seqpar.data import open_samples
 from paddle_seqpar.spec.config import Config, load_config
+from tests.pool import GPUS, need_ranks
 
 ROOT = Path(__file__).parents[2]
 CONFIG = """
@@ -138,7 +139,7 @@ def test_a_terminal_gets_a_bar_and_text_stays_text(monkeypatch):
 
 
 def test_train_then_eval():
-    trained = python("-m", "paddle_seqpar", "train", "run.yaml", "--sep_parallel_size", "2")
+    trained = python("-m", "paddle_seqpar", "train", "run.yaml", "--sep_parallel_size", "1" if GPUS == 1 else "2")
     assert len(losses("out")) == 2 and "LAUNCH" not in trained.stderr and not Path("log").exists()
     line = json.loads(python("-m", "paddle_seqpar", "eval", "run.yaml", "--eval_dataset_path", "text.txt").stdout)
     assert (line["global_step"], line["eval_tokens"]) == (2, 199 - 7)  # a window's first token is not predicted
@@ -146,6 +147,7 @@ def test_train_then_eval():
 
 @pytest.mark.slow
 def test_paddles_launcher_gives_the_same_run():
+    need_ranks(4)
     launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", "4", "--host", "127.0.0.1"]
     python(*launcher, str(ROOT / "tools/train.py"), "run.yaml", "--sep_parallel_size", "2")
     python("-m", "paddle_seqpar", "train", "run.yaml", "--per_device_train_batch_size", "2", "--output_dir", "alone")

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.pool import cpu_only, need_ranks
+
 ROOT = Path(__file__).parents[2]
 slow = pytest.mark.slow
 
@@ -16,6 +18,7 @@ def start(tmp_path):
     processes = []
 
     def start(ranks, scene, folder=tmp_path):
+        need_ranks(ranks)
         scratch = folder / "scratch space"
         scratch.mkdir(parents=True)
         environment = os.environ | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "", "PADDLE_NNODES": "4"}
@@ -99,6 +102,7 @@ def test_ranks_die_with_a_killed_command(start, tmp_path):
 
 
 @slow
+@cpu_only("the time-out is Gloo's")
 def test_a_stalled_rank_ends_the_job_after_the_time_out(start, tmp_path):
     code, _, err = finish(start(2, "stalled"), tmp_path)
     assert code == 1 and len(err) == 2 and err[-1].startswith("error: rank 0 failed: ")

@@ -4,9 +4,11 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_seqpar import UsageError, comm
+from tests.pool import GPUS
 from tests.ranks import on_ranks, run_on_ranks
 
-DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "int16", "uint8", "bool", "complex64"]
+DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]
+DTYPES += [] if GPUS else ["int16", "complex64"]  # NCCL has neither
 LAYOUTS = [{}, {"sep": 2}, {"sep": 3}, {"sep": 4}, {"mp": 2, "sep": 2}]
 
 

@@ -7,6 +7,7 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer, get_rng_state_
 
 import paddle_seqpar as sp
 from paddle_seqpar import comm
+from tests.pool import GPUS
 from tests.ranks import launch, on_ranks, run_on_fresh_ranks, run_on_ranks
 
 
@@ -118,4 +119,4 @@ print(layer.bias.item())
 """
     for finished in launch(["-c", script], ranks, env={"GLOG_minloglevel": "0"}):
         assert finished.stdout == f"-{ranks}.0\n", finished.stderr
-        assert finished.stderr.endswith("imported\n")
+        assert GPUS or finished.stderr.endswith("imported\n")  # Paddle announces a GPU when it first uses it

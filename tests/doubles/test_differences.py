@@ -10,6 +10,7 @@ import paddle_seqpar as sp
 from paddle_seqpar import comm, kernels, training
 from paddle_seqpar.streaming import conditions
 
+from ..attention.cases import Case, check_attention
 from ..ranks import on_ranks
 from ..reference import as_array
 from ..training.support import config_here, write_documents
@@ -55,3 +56,16 @@ def test_train_stops_before_step_1_if_flash_attention_reads_its_mask_otherwise(t
             training.train(config)
         assert not gpu.count("fused_rms_norm_ext") and not list(tmp_path.glob("out/[!.]*"))
         assert training.train(config).global_step == 1
+
+
+def test_a_float32_case_of_the_suite_also_reaches_flash_attention():
+    with pretend_gpu() as gpu:
+        check_attention(Case(length=20, spread=100.0, bias=True), comm.solo_group())
+    assert gpu.count("flash_attn_grad") > 2  # those of the kernel's trial
+
+
+def test_train_refuses_bfloat16_on_a_gpu_without_it(tmp_path):
+    comm.init_fleet()
+    config = config_here(bf16=True, train_dataset_path=tmp_path, output_dir=tmp_path / "out")
+    with pretend_gpu(capability=(7, 5)), pytest.raises(sp.UsageError, match="use fp16"):
+        training.train(config)

@@ -12,9 +12,13 @@ from paddle_seqpar.spec.errors import UsageError
 from paddle_seqpar.spec.masks import Documents, Mask, Span
 
 from .. import reference
+from ..pool import cpu_only
 from ..reference import as_array, as_tensor
 
-pytestmark = pytest.mark.skipif(not native.available(), reason="the native kernel is not built")
+pytestmark = [
+    pytest.mark.skipif(not native.available(), reason="the native kernel is not built"),
+    cpu_only("the native kernel reads host memory"),
+]
 DROPOUT_KEY = 0xFEDCBA9876543210
 
 

@@ -13,6 +13,7 @@ import pytest
 from paddle_seqpar.kernels import native
 from paddle_seqpar.kernels.native import library
 
+from ..pool import cpu_only
 from .test_native_attention import check_random_blocks
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +40,7 @@ def build_package(folder, **environment):
 
 
 @needs_compiler
+@cpu_only("the native kernel reads host memory")
 @pytest.mark.parametrize("blocking", ["avx512", pytest.param("aarch64", marks=pytest.mark.slow)])
 def test_the_blocking_of_other_processors_is_exact(tmp_path, blocking):
     built = compile_to(tmp_path / "other.so", SOURCES / "library.cpp", "-O0", "-shared", "-fPIC", *BLOCKINGS[blocking])

@@ -9,8 +9,10 @@ from paddle_seqpar.kernels import native
 from paddle_seqpar.kernels.native import library, tokenwise
 from paddle_seqpar.spec.errors import UsageError
 
+from ..pool import cpu_only
 from ..reference import as_array, as_tensor
 
+pytestmark = cpu_only("a GPU takes none of these paths")
 SIZES = [(1, 1), (3, 7), (70, 33), (300, 1030)]  # the last is enough for two threads
 needs_library = pytest.mark.skipif(not native.available(), reason="the native kernel is not built")
 

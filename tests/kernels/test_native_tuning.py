@@ -11,6 +11,9 @@ import pytest
 from paddle_seqpar.kernels import tuning
 from paddle_seqpar.kernels.native import library
 
+from ..pool import cpu_only
+
+pytestmark = cpu_only("a GPU rank is not tuned")
 MEGABYTE = 2**20
 PROGRAM = """
 import json, random, resource

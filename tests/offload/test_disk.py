@@ -14,6 +14,7 @@ import pytest
 
 from paddle_seqpar.offload import DiskStore, disk, open_store, scratch_file
 from paddle_seqpar.spec.errors import StorageError
+from tests.pool import cpu_only
 
 MEGABYTE = 2**20
 
@@ -35,6 +36,7 @@ def slow_disk(monkeypatch):
     ready.set()
 
 
+@cpu_only("reads the host allocator")
 def test_stored_tensors_leave_memory(tmp_path):
     def allocated():
         return paddle.base.core.host_memory_stat_current_value("Allocated", 0)

@@ -15,6 +15,7 @@ from paddle_seqpar.kernels.portable import PortableKernel
 from paddle_seqpar.spec.errors import UsageError
 from paddle_seqpar.training import Engine, evaluate, loop, run_folder, train
 from paddle_seqpar.training.metrics import count_flops, drop_lines_after
+from tests.pool import repeatable
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import assert_same_weights, config_here, layout_name, local_weights, read_metrics, write_documents
@@ -34,7 +35,8 @@ def corpus(tmp_path_factory):
 
 def run_training(folder, keys, rows=4):
     rows //= comm.replica()[1] * keys.get("gradient_accumulation_steps", 1)
-    return local_weights(train(config_here(output_dir=folder, per_device_train_batch_size=rows, **keys)).model)
+    with repeatable():
+        return local_weights(train(config_here(output_dir=folder, per_device_train_batch_size=rows, **keys)).model)
 
 
 def run_evaluation(keys):
