@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import paddle
 
 from .. import comm
 from ..offload import open_store
+from ..spec.architecture import Architecture
 from ..spec.config import Config, ConfigSource, load_config
 from ..spec.errors import UsageError
 from ..spec.pretrained import PretrainedWeights
-from .decoder import Decoder, Settings
+from .bert import Bert, BertClassifier
+from .decoder import Decoder
 from .parameters import initialize, placement, set_own_part
+from .t5 import T5
+from .transformer import Settings, Transformer
 
 
-def build_model(config: ConfigSource, *, weights: bool = True) -> Decoder:
-    """The model of a YAML file or mapping, on the mp and sep groups that fleet has now.
+def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
+    """The model of a YAML file or mapping, on the mp, sep and pp groups that fleet has now.
 
     Its weights are those of `model_name_or_path`, or else depend on the config's seed alone. Pass `weights=False` to
     skip them when a checkpoint is about to be loaded. It is ready for `fleet.distributed_model`; under mp, train it
@@ -25,7 +29,8 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Decoder:
     """
     config = load_config(config)
     architecture = config.architecture
-    for key, group in (("tensor_model_parallel_size", comm.mp_group()), ("sep_parallel_size", comm.sep_group())):
+    groups = {"tensor_model": comm.mp_group(), "sep": comm.sep_group(), "pipeline_model": comm.pp_group()}
+    for key, group in ((f"{axis}_parallel_size", group) for axis, group in groups.items()):
         if getattr(config, key) not in (1, group.nranks):
             raise UsageError(
                 f"the config has {key} {getattr(config, key)}, but fleet's is {group.nranks}; "
@@ -35,12 +40,18 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Decoder:
         config.chunk_size, config.recompute, open_store(config.offload, config.offload_dir), config.kernel
     )
     with _default_dtype(config.dtype):
-        model = Decoder(architecture, settings)
+        model = _family(architecture)(architecture, settings)
     if weights and config.model_name_or_path:
         _load_pretrained(model, config)
     elif weights:
         initialize(model.named_parameters(), config.seed, architecture.init_std)
     return model
+
+
+def _family(architecture: Architecture) -> Callable[[Architecture, Settings], Transformer]:
+    if architecture.causal:
+        return T5 if architecture.encoder_layers else Decoder
+    return BertClassifier if architecture.num_labels else Bert
 
 
 def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:

@@ -33,41 +33,65 @@ class Context:
     def batch_size(self) -> int:
         return self.labels.shape[0]
 
+    @property
+    def document_ids(self) -> np.ndarray:
+        """Whole, `[batch, length]`; a row is one document unless the batch said otherwise."""
+        shape = (self.batch_size, self.layout.seq_len)
+        return np.zeros(shape, np.int64) if self.documents is None else self.documents.ids
 
-def make_context(
-    batch: Mapping[str, Any], architecture: Architecture, chunk_size: int | None, shift_labels: bool = True
-) -> Context:
-    """Check and shard a batch that is whole, and the same, on every sep and mp rank. Labels default to the ids."""
-    sep, mp = comm.sep_group(), comm.mp_group()
-    with comm.agreement(mp, "the batch") as mp_facts, comm.agreement(sep, "the batch") as facts:
-        batch = {name: on_host(value) for name, value in batch.items() if value is not None}
+
+def agreed_batch(batch: Mapping[str, Any], architecture: Architecture) -> dict[str, np.ndarray]:
+    """The batch on the host, once every rank of the replica has shown that it has the same one.
+
+    Whatever is found wrong with it later is therefore found by all of them.
+    """
+    with (
+        comm.agreement(comm.pp_group(), "the batch") as pp_facts,
+        comm.agreement(comm.mp_group(), "the batch") as mp_facts,
+        comm.agreement(comm.sep_group(), "the batch") as facts,
+    ):
+        batch = {name: on_host(value, name) for name, value in batch.items() if value is not None}
         if "input_ids" not in batch:
             raise UsageError(f"the batch needs input_ids; it has {', '.join(batch) or 'nothing'}")
-        batch.setdefault("labels", batch["input_ids"])
-        for name in ("input_ids", "labels"):
-            _check_ids(batch[name], name, batch["input_ids"].shape, architecture.vocab_size)
-            batch[name] = batch[name].astype(np.int64)
-        layout = SequenceLayout(batch["input_ids"].shape[1], chunk_size, sep, mp_group=mp)
-        local = shard_batch(batch, layout, shift_labels)
-        if architecture.learned_positions and (last := int(local["position_ids"].max())) >= architecture.max_positions:
-            raise UsageError(f"a document reaches position {last}, but the model has {architecture.max_positions}")
+        batch["input_ids"] = checked_ids(batch, "input_ids", architecture.vocab_size)
         facts["shape"] = batch["input_ids"].shape
         facts.update({f"the checksum of {name}": zlib.crc32(array.tobytes()) for name, array in batch.items()})
         mp_facts.update(facts)
+        pp_facts.update(facts)
+    return batch
+
+
+def checked_ids(batch: Mapping[str, np.ndarray], name: str, count: int, like: str = "input_ids") -> np.ndarray:
+    """`batch[name]` as int64, if it is shaped like `batch[like]` and holds ids below `count`."""
+    ids = batch[name]
+    if ids.ndim != 2 or ids.shape != batch[like].shape or not ids.size or ids.dtype.kind not in "iu":
+        alike = f" like {like}" * (name != like)
+        raise UsageError(f"{name} must be integers [batch, length]{alike}, got {ids.dtype} {list(ids.shape)}")
+    wrong = ids[((ids < 0) | (ids >= count)) & ((ids != IGNORED_LABEL) | ("label" not in name))]
+    if wrong.size:
+        raise UsageError(f"{name} holds {wrong[0]}, but the model takes only 0 to {count - 1}")
+    return ids.astype(np.int64)
+
+
+def make_context(
+    batch: Mapping[str, np.ndarray], architecture: Architecture, chunk_size: int | None, shift_labels: bool = True
+) -> Context:
+    """Shard what `agreed_batch` gave. Labels default to the ids."""
+    sep, mp = comm.sep_group(), comm.mp_group()
+    batch = {"labels": batch["input_ids"], **batch}
+    batch["labels"] = checked_ids(batch, "labels", architecture.vocab_size)
+    layout = SequenceLayout(batch["input_ids"].shape[1], chunk_size, sep, mp_group=mp)
+    local = shard_batch(batch, layout, shift_labels, check_ranks=False)
+    documents = None if local["document_ids"] is None else Documents(local["document_ids"].numpy())
+    if architecture.learned_positions:
+        positions = batch.get("position_ids", layout.seq_len - 1 if documents is None else documents.positions())
+        if (last := int(np.max(positions))) >= architecture.max_positions:
+            raise UsageError(f"a document reaches position {last}, but the model has {architecture.max_positions}")
 
     def by_chunk(name: str) -> list[Tensor]:
         of_all = comm.all_gather(local[name].unsqueeze(1), mp, axis=1)
         return [narrow(of_all, 2, piece).flatten(1) for piece in layout.pieces]
 
-    ids, labels = local["document_ids"], comm.all_gather(local["labels"], mp, axis=1)
+    labels = comm.all_gather(local["labels"], mp, axis=1)
     count = comm.all_reduce((labels != IGNORED_LABEL).sum(), sep).item()
-    documents = None if ids is None else Documents(ids.numpy())
     return Context(layout, documents, local, by_chunk("input_ids"), by_chunk("position_ids"), labels, {"tokens": count})
-
-
-def _check_ids(ids: np.ndarray, name: str, shape: tuple[int, ...], vocab_size: int) -> None:
-    if ids.ndim != 2 or ids.shape != shape or not ids.size or ids.dtype.kind not in "iu":
-        raise UsageError(f"{name} must be integers [batch, length] like input_ids, got {ids.dtype} {list(ids.shape)}")
-    wrong = ids[((ids < 0) | (ids >= vocab_size)) & ((ids != IGNORED_LABEL) | (name != "labels"))]
-    if wrong.size:
-        raise UsageError(f"{name} holds {wrong[0]}, but the model's vocabulary is 0 to {vocab_size - 1}")

@@ -46,10 +46,22 @@ class Norm(nn.Layer):
         return layer_norm(x, self.weight, self.bias, self.eps)
 
 
+class Dense(nn.Layer):
+    """A linear layer that every mp rank holds whole, for a few tokens."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight, self.bias = replicated(self, [inputs, outputs]), replicated(self, [outputs])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return column_linears(x, [self.weight], [self.bias], comm.solo_group(), fused=True)[0]
+
+
 class FeedForward(nn.Layer):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.activation, self.mp_group = architecture.activation, comm.mp_group()
+        self.activation, self.rate = architecture.activation, architecture.activation_dropout
+        self.mp_group = comm.mp_group()
         sizes = architecture.hidden_size, architecture.intermediate_size
         common = {"weight_attr": UNSET, "has_bias": architecture.mlp_bias, "fuse_matmul_bias": True, "sequence_axis": 1}
         self.gate_proj = (
@@ -59,9 +71,12 @@ class FeedForward(nn.Layer):
         self.down_proj = RowSequenceParallelLinear(*sizes[::-1], input_is_parallel=True, **common)
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(dropout(self._activations(x), self.rate, self.training))
+
+    def _activations(self, x: Tensor) -> Tensor:
         if self.gate_proj is None:
-            return self.down_proj(activate(self.up_proj(x), self.activation))
+            return activate(self.up_proj(x), self.activation)
         layers = (self.gate_proj, self.up_proj)
         weights, biases = [layer.weight for layer in layers], [layer.bias for layer in layers]
         gate, up = column_linears(x, weights, biases, self.mp_group, axis=1, fused=True)
-        return self.down_proj(gated(gate, up, self.activation))
+        return gated(gate, up, self.activation)

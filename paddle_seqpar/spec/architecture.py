@@ -16,6 +16,17 @@ class Rope:
     scaling: Mapping[str, Any] | None = None
 
 
+@dataclass(frozen=True)
+class DistanceBuckets:
+    """T5's positions: a learned bias on each score, by the bucket that the key's distance from the query falls in."""
+
+    count: int
+    max_distance: int
+
+
+Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     model_type: str
@@ -27,10 +38,16 @@ class Architecture:
     num_kv_heads: int
     head_dim: int
     max_positions: int
-    rope: Rope | None = None  # without it, positions are learned
+    causal: bool = True
+    encoder_layers: int = 0  # that many of the layers come first and read the source; the others also attend to it
+    rope: Rope | None = None
+    buckets: DistanceBuckets | None = None  # without these or rope, positions are learned
+    token_types: int = 0
     windows: tuple[int | None, ...] = ()  # one per layer, or empty
     norm: Literal["rms", "layer"] = "rms"
     norm_eps: float = 1e-6
+    post_norm: bool = False  # norms follow the residual sums
+    scaled_scores: bool = True
     activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
     gated: bool = True
     qkv_bias: bool = False
@@ -40,11 +57,22 @@ class Architecture:
     attention_dropout: float = 0.0
     hidden_dropout: float = 0.0
     embedding_dropout: float = 0.0
+    activation_dropout: float = 0.0
+    head_dropout: float = 0.0
     tie_embeddings: bool = False
+    scaled_output: bool = False  # the logits are divided by the root of hidden_size
+    num_labels: int = 0  # a classifier's outputs; 0 for a model that predicts tokens
+    problem: Problem | None = None  # a classifier's loss; without it, each batch's labels decide
     init_std: float = 0.02
-    bos_token_id: int | None = None
+    bos_token_id: int | None = None  # in an encoder-decoder, what starts each target
     eos_token_ids: tuple[int, ...] = ()
 
     @property
     def learned_positions(self) -> bool:
-        return self.rope is None
+        return self.rope is None and self.buckets is None
+
+    def is_causal(self, layer: int) -> bool:
+        return self.causal and layer >= self.encoder_layers
+
+    def reads_source(self, layer: int) -> bool:
+        return 0 < self.encoder_layers <= layer

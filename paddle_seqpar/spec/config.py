@@ -18,9 +18,11 @@ from .config_model import resolve_family
 from .config_rope import scaled_range
 from .config_types import brief, canonical_keys, validate
 from .errors import UsageError
-from .families import FAMILIES, Family
+from .families import FAMILIES
+from .family import Family
 
 BYTE_EOS_ID = 256
+BYTE_PAD_ID = 257
 MAX_HEAD_DIM = 256
 
 
@@ -42,11 +44,7 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
     @property
     def hf_fields(self) -> dict[str, Any]:
         """The model as a complete config.json, which is also a valid `model:`."""
-        family = self._family()
-        fields = family.model_dump()
-        # transformers derives these when they are absent, and some of its families fail on an explicit null.
-        derived = [name for name in ("head_dim", "layer_types") if fields.get(name) is None]
-        return {"architectures": [family.head_class]} | {name: fields[name] for name in fields if name not in derived}
+        return self._family().config_json()
 
     @property
     def tokenizer_source(self) -> str:
@@ -110,8 +108,10 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
         if self.tokenizer_source != "bytes":
             return family
         # The family's default special ids would be ordinary bytes here.
-        special = {"bos_token_id": None, "eos_token_id": BYTE_EOS_ID if family.vocab_size > BYTE_EOS_ID else None}
-        return family.model_copy(update={k: v for k, v in special.items() if k not in family.model_fields_set})
+        eos, pad = (token if token < family.vocab_size else None for token in (BYTE_EOS_ID, BYTE_PAD_ID))
+        return family.with_ids(
+            {"bos_token_id": None, "eos_token_id": eos, "pad_token_id": pad, "decoder_start_token_id": pad}
+        )
 
     @model_validator(mode="after")
     def _check_together(self) -> Config:

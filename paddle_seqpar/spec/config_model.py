@@ -11,7 +11,8 @@ from .config_file import read_json
 from .config_rope import one_rope_spelling
 from .config_types import brief, canonical_keys, lower_case, suggestion, validate
 from .errors import UsageError
-from .families import FAMILIES, Family
+from .families import FAMILIES
+from .family import Family
 from .hub import model_folder
 
 # What transformers stores beside a model's arithmetic: provenance, output switches and generation defaults.

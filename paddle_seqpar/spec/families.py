@@ -8,50 +8,10 @@ from pydantic import ValidationInfo, field_validator
 
 from .architecture import Architecture, Rope
 from .config_rope import checked_scaling
-from .config_types import Count, Fraction, Integer, LowerCase, Natural, Positive, Settings
+from .config_types import Count, Fraction, Integer, LowerCase, Natural, Positive
+from .encoder_families import T5, Bert
 from .errors import UsageError
-
-Activation = Annotated[Literal["silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu"], LowerCase]
-_ACTIVATION_SYNONYMS = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-
-
-class Family(Settings):
-    """The fields that every family has. A subclass adds its own and is listed in FAMILIES."""
-
-    head_class: ClassVar[str]  # the transformers class that loads an export
-    aliases: ClassVar[dict[str, str]] = {}
-    inert: ClassVar[frozenset[str]] = frozenset()  # fields that change no result of this family
-    fixed: ClassVar[dict[str, Any]] = {}  # fields that are supported at one value only
-
-    model_type: str
-    vocab_size: Count
-    initializer_range: Positive = 0.02
-    tie_word_embeddings: bool = False
-    bos_token_id: Integer | None = None
-    eos_token_id: Integer | list[Integer] | None = None
-    pad_token_id: Integer | None = None
-
-    def architecture(self) -> Architecture:
-        raise NotImplementedError
-
-    def _describe(self, activation: str, **rest: Any) -> Architecture:
-        eos = self.eos_token_id
-        rest["activation"] = _ACTIVATION_SYNONYMS.get(activation, activation)
-        return Architecture(
-            model_type=self.model_type,
-            vocab_size=self.vocab_size,
-            tie_embeddings=self.tie_word_embeddings,
-            init_std=self.initializer_range,
-            bos_token_id=self.bos_token_id,
-            eos_token_ids=tuple(eos) if isinstance(eos, list) else () if eos is None else (eos,),
-            **rest,
-        )
-
-
-def _head_dim(hidden_size: int, heads: int) -> int:
-    if hidden_size % heads:
-        raise UsageError(f"the model's hidden size {hidden_size} must be a multiple of its {heads} attention heads")
-    return hidden_size // heads
+from .family import Activation, Family, head_size
 
 
 class _RotaryDecoder(Family):
@@ -67,6 +27,7 @@ class _RotaryDecoder(Family):
     head_dim: Count | None = None
     hidden_act: Activation = "silu"
     max_position_embeddings: Count = 2048
+    initializer_range: Positive = 0.02
     rms_norm_eps: Positive = 1e-6
     attention_dropout: Fraction = 0.0
     rope_theta: Positive = 10000.0
@@ -80,7 +41,7 @@ class _RotaryDecoder(Family):
     def _decoder(self, **rest: Any) -> Architecture:
         heads = self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
-        head_dim = self.head_dim or _head_dim(self.hidden_size, heads)
+        head_dim = self.head_dim or head_size(self.hidden_size, heads)
         if heads % kv_heads:
             raise UsageError(f"model.num_key_value_heads is {kv_heads}, but must divide num_attention_heads ({heads})")
         if head_dim % 2:
@@ -95,6 +56,7 @@ class _RotaryDecoder(Family):
             head_dim=head_dim,
             max_positions=self.max_position_embeddings,
             rope=Rope(head_dim, self.rope_theta, self.rope_scaling),
+            init_std=self.initializer_range,
             norm_eps=self.rms_norm_eps,
             attention_dropout=self.attention_dropout,
             **rest,
@@ -189,6 +151,7 @@ class GPT2(Family):
     tie_word_embeddings: bool = True
     bos_token_id: Integer | None = 50256
     eos_token_id: Integer | list[Integer] | None = 50256
+    initializer_range: Positive = 0.02
     n_positions: Count = 1024
     n_embd: Count = 768
     n_layer: Count = 12
@@ -208,8 +171,9 @@ class GPT2(Family):
             num_layers=self.n_layer,
             num_heads=self.n_head,
             num_kv_heads=self.n_head,
-            head_dim=_head_dim(self.n_embd, self.n_head),
+            head_dim=head_size(self.n_embd, self.n_head),
             max_positions=self.n_positions,
+            init_std=self.initializer_range,
             norm="layer",
             norm_eps=self.layer_norm_epsilon,
             gated=False,
@@ -222,4 +186,12 @@ class GPT2(Family):
         )
 
 
-FAMILIES: dict[str, type[Family]] = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3, "gpt2": GPT2}
+FAMILIES: dict[str, type[Family]] = {
+    "llama": Llama,
+    "mistral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "gpt2": GPT2,
+    "bert": Bert,
+    "t5": T5,
+}

@@ -27,6 +27,7 @@ from .generation import generate
 from .manifest import Progress
 from .optimizer import MeshOptimizer
 from .parameter_groups import check_patterns, freeze
+from .pipeline import Pipeline
 from .precision import LossScale, drop_gradient
 from .schedule import Schedule, make_schedule
 from .step import Losses, MicroBatch, StepResult, TrainStep, add_by_term, by_term, run_micro_batches
@@ -67,7 +68,11 @@ class Engine:
         needs_scale = any(parameter.dtype == paddle.float16 for parameter in parameters.values())
         self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
         trains = any(not parameter.stop_gradient for parameter in parameters.values())
-        if self.model is model and trains and comm.world_group().nranks > 1 and "_fleet_model" not in vars(model):
+        self._pipeline = None
+        if comm.pp_group().nranks > 1:
+            with comm.reporting_lost_ranks():
+                self._pipeline = Pipeline(self.model, self._step)
+        elif self.model is model and trains and comm.world_group().nranks > 1 and "_fleet_model" not in vars(model):
             # This makes the replicas' weights equal. The wrapper leaves hooks on them, so it must live as they do.
             with comm.reporting_lost_ranks():
                 vars(model)["_fleet_model"] = fleet.distributed_model(model)
@@ -211,7 +216,10 @@ class Engine:
         return waiting, _add_over_ranks(add_by_term(counts) if leads_replica else {})
 
     def _run(self, waiting: deque[MicroBatch], counts: dict[str, int], weights: dict[str, float] | None) -> Losses:
-        sums = run_micro_batches(self.model, self._step, waiting, weights)
+        if self._pipeline:
+            sums = self._pipeline.run(waiting, weights)
+        else:
+            sums = run_micro_batches(self.model, self._step, waiting, weights)
         return Losses(_add_over_ranks(sums if comm.mp_group().rank == 0 else {}), counts)
 
 

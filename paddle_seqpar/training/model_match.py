@@ -14,7 +14,8 @@ from ..spec.errors import UsageError
 from .manifest import Manifest
 
 # Changing these is how a context is extended or a run is tuned; the weights keep their meaning.
-_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "attention_dropout", "hidden_dropout", "embedding_dropout"}
+_DROPOUTS = {f"{place}_dropout" for place in ("attention", "hidden", "embedding", "activation", "head")}
+_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "problem", *_DROPOUTS}
 _CONTEXT_FIELDS = {"rope", "max_positions", "windows"}
 
 logger = logging.getLogger("paddle_seqpar")

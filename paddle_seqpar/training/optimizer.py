@@ -185,7 +185,7 @@ class _FleetAdapter:
 
 
 def _distribute(inner: _FleetAdapter) -> Any:
-    if comm.world_group().nranks == 1:
+    if comm.world_group().nranks == 1 or not inner._parameter_list:  # a frozen pipeline stage has nothing to share
         return inner
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "nccl reduce_avg")  # without NCCL it scales and sums, to the same effect
@@ -204,7 +204,7 @@ def _trained(parameters: Mapping[str, Tensor], own: Any) -> dict[str, Tensor]:
         if strangers := listed - {parameter.name for parameter in parameters.values()}:
             raise UsageError(f"the optimizer has {min(strangers)}, which is not in the model; add it to the model")
         trained = {name: parameter for name, parameter in trained.items() if parameter.name in listed}
-    if not trained:
+    if not any(comm.gather_json(bool(trained), comm.pp_group())):
         raise UsageError("every parameter is frozen, so there is nothing to train; narrow frozen_parameters")
     return trained
 

@@ -59,6 +59,13 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return gradient.contiguous()
 
 
+def set_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    if hasattr(parameter, "main_grad"):
+        parameter.main_grad = gradient
+    else:
+        parameter._copy_gradient_from(gradient)
+
+
 def drop_gradient(parameter: Tensor) -> None:
     if hasattr(parameter, "main_grad"):
         parameter.main_grad = None

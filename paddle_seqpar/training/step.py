@@ -36,11 +36,14 @@ class TrainStep:
 
     A step's loss is all its sums over all its counts. For several terms, each with a count of its own, `count` and
     `loss` return dicts with the same keys, and the step's loss adds the terms' means.
+
+    In a pipeline, each rank's model is its own stage. `forward` then returns a tensor or a tuple of them, which the
+    next stage's gets as further arguments, and only the last stage runs `loss`.
     """
 
     prepare: Callable[[Any, Any], Any] = _prepare
     count: Callable[[Any], int | Mapping[str, int]] = lambda inputs: _part(inputs, "counts", "count")
-    forward: Callable[[Any, Any], Any] = lambda model, inputs: _part(model, "encode", "forward")(inputs)
+    forward: Callable[..., Any] = lambda model, *inputs: _part(model, "encode", "forward")(*inputs)
     loss: Callable[[Any, Any, Any], Tensor | Mapping[str, Tensor]] = lambda model, outputs, inputs: _part(
         model, "loss_sums", "loss"
     )(outputs, inputs)
@@ -92,27 +95,39 @@ def add_by_term(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
 def run_micro_batches(
     model: Any, step: TrainStep, waiting: deque[MicroBatch], weights: Mapping[str, float] | None
 ) -> dict[str, float]:
-    """This rank's summed losses by term. With `weights`, also adds the gradient of their weighted sum.
-
-    A pipeline replaces this function and nothing else: the engine takes sums from whichever ranks return any.
-    """
+    """This rank's summed losses by term. With `weights`, also adds the gradient of their weighted sum."""
     sums = []
     while waiting:
         sums.append(_run_one(model, step, waiting.popleft(), weights))
-    # Reading a value waits for the device, so that comes after all the work is queued.
+    return read_sums(sums)
+
+
+def read_sums(sums: list[dict[str, Tensor]]) -> dict[str, float]:
+    """Reading a value waits for the device, so this comes after all the work is queued."""
     return add_by_term([{term: value.item() for term, value in terms.items()} for terms in sums])
 
 
 def _run_one(model: Any, step: TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None) -> dict[str, Tensor]:
     kernels.default_generator().manual_seed(batch.seed)
-    terms = by_term(step.loss(model, step.forward(model, batch.inputs), batch.inputs))
+    loss, sums = score(model, step, step.forward(model, batch.inputs), batch.inputs, weights)
+    if loss is not None:
+        loss.backward()
+    return sums
+
+
+def score(
+    model: Any, step: TrainStep, outputs: Any, inputs: Any, weights: Mapping[str, float] | None
+) -> tuple[Tensor | None, dict[str, Tensor]]:
+    """The weighted sum to run backward from, if there is one, and the summed losses by term."""
+    terms = by_term(step.loss(model, outputs, inputs))
     for term, value in terms.items():
         if not isinstance(value, Tensor) or value.size != 1:
             given = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise UsageError(f"the loss part returned {given} for {term!r}; return the sum, as a scalar tensor")
         if weights is not None and term not in weights:
             raise UsageError(f"the loss part returned the term {term!r}, but the count part only {list(weights)}")
-    if weights is not None and terms:
-        first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items())
-        sum(others, first).backward()
-    return {term: kernels.precise(value.detach()) for term, value in terms.items()}
+    sums = {term: kernels.precise(value.detach()) for term, value in terms.items()}
+    if weights is None or not terms:
+        return None, sums
+    first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items())
+    return sum(others, first), sums

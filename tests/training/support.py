@@ -35,7 +35,8 @@ def config_here(**keys):
         "sharding_parallel_size": comm.sharding_group().nranks,
     }
     usual = {"max_seq_len": 32, "chunk_size": 16, "learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}
-    return load_config(degrees | usual | keys | {"model": LLAMA | keys.get("model", {})})
+    model = keys.get("model", {})
+    return load_config(degrees | usual | keys | {"model": model if "model_type" in model else LLAMA | model})
 
 
 def llama_engine(**keys):

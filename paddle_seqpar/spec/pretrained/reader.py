@@ -13,7 +13,8 @@ from ..config_types import brief
 from ..errors import UsageError
 from ..hub import model_folder
 from .files import FileTensor, find_tensors
-from .names import NameTable, Weight, name_table, stored_shape
+from .names import NameTable, Weight, stored_shape
+from .tables import name_table
 
 _COMPARED_ROWS = 64  # enough to tell a tied copy from a table that was trained apart
 _ADVICE = "check that config.json, and any overrides under `model:`, describe these weights"

@@ -1,0 +1,136 @@
+import numpy as np
+import paddle
+import pytest
+
+from paddle_seqpar import comm
+from paddle_seqpar.models import build_model
+from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.training import Engine, TrainStep
+from tests.models.families import BERT, CLASSIFIER, T5, bert_batch, classifier_batch, t5_batch
+from tests.ranks import on_ranks, run_on_ranks
+
+from .support import LLAMA, config_here, llama_engine, local_weights, token_batch
+
+DEEP = LLAMA | {"num_hidden_layers": 5}
+
+
+def packed_batch(seed, length):
+    documents = np.array([[0] * 4 + [1] * (length - 4), [0] * (length - 3) + [-1] * 3])
+    return token_batch(seed, 2, length) | {"document_ids": documents}
+
+
+CASES = {
+    "tied": (DEEP, packed_batch, {}),
+    "untied": (DEEP | {"tie_word_embeddings": False}, packed_batch, {"recompute": True, "offload": "disk"}),
+    "frozen": (DEEP, packed_batch, {"frozen_parameters": ["embedding*", "layers.[012].*"]}),
+    "bert": (BERT | {"num_hidden_layers": 4}, bert_batch, {}),
+    "classifier": (CLASSIFIER | {"num_hidden_layers": 4}, classifier_batch, {}),
+    "t5": (T5 | {"num_layers": 1, "num_decoder_layers": 4}, t5_batch, {"recompute": True}),
+    "t5-short-decoder": (T5 | {"num_layers": 3, "num_decoder_layers": 1}, t5_batch, {}),
+}
+
+
+def engine_of(model, **keys):
+    config = config_here(model=model, adam_epsilon=1e-4, **keys)
+    return Engine(build_model(config), config)
+
+
+def ragged_steps(name):
+    """Steps of 5 micro-batches and of 1, no two of one length, then an evaluation."""
+    model, batch, keys = CASES[name]
+    engine, figures = engine_of(model, **keys), []
+    for lengths in ([9, 19, 12, 7, 8], [10]):
+        result = engine.train_step([batch(length, length) for length in lengths])
+        figures += [result.loss, result.grad_norm]
+    figures.append(engine.eval_step([batch(0, 11), batch(1, 8)]).loss)
+    return figures, local_weights(engine.model)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_ragged_steps_give_the_losses_and_weights_of_one_process(name):
+    layout = {"pp": 2, "sep": 2} if name in ("untied", "classifier") else {"pp": 4}
+    [(expected, whole)], ranks = run_on_ranks(ragged_steps, name), run_on_ranks(ragged_steps, name, **layout)
+    assert {name for _, weights in ranks for name in weights} == set(whole)
+    for figures, weights in ranks:
+        assert figures == pytest.approx(expected, rel=1e-4)
+        assert len(weights) < len(whole)
+        for key, (index, values) in weights.items():
+            np.testing.assert_allclose(values, whole[key][1][index], atol=1e-4, err_msg=key)
+
+
+def half_precision_steps(model, batch, **keys):
+    engine = engine_of(model, scale_loss=64, **keys)
+    results = [engine.train_step([batch(0, 9), batch(1, 14)]) for _ in range(2)]
+    return [x for result in results for x in (result.loss, result.grad_norm)]
+
+
+@pytest.mark.parametrize(("name", "precision"), [("tied", "fp16"), ("t5", "bf16"), ("bert", "bf16")])
+def test_half_precision_follows_float32(name, precision):
+    model, batch = {
+        "tied": (DEEP, packed_batch),
+        "t5": (T5 | {"num_layers": 1, "num_decoder_layers": 3}, t5_batch),
+        "bert": (BERT, bert_batch),
+    }[name]
+    [expected] = run_on_ranks(half_precision_steps, model, batch)
+    for figures in run_on_ranks(half_precision_steps, model, batch, pp=2, sep=2, **{precision: True}):
+        assert figures == pytest.approx(expected, rel=5e-2)
+
+
+@on_ranks(pp=2, sep=2)
+def test_dropout_is_drawn_by_the_step_and_replayed_by_recompute():
+    model, batch = T5 | {"num_layers": 1}, t5_batch
+    noisy = model | {"dropout_rate": 0.2}
+    kept, recomputed = (half_precision_steps(noisy, batch, recompute=again) for again in (False, True))
+    assert kept == pytest.approx(recomputed, rel=1e-5)
+    assert kept[0] != pytest.approx(half_precision_steps(model, batch)[0], rel=1e-3)
+
+
+def step_between(source, target, seed):
+    model, batch = T5, t5_batch
+    engine = engine_of(model)
+    if source:
+        engine.load(source)
+    result = engine.train_step(batch(seed, 12))
+    engine.save(target)
+    return result.loss, result.grad_norm
+
+
+def test_checkpoints_move_in_and_out_of_pipelines(tmp_path):
+    figures = {}
+    for run, layouts in {"moved": [{"pp": 4}, {"sep": 2}, {"pp": 2, "sep": 2}, {}], "still": [{}] * 4}.items():
+        paths = [None, *(tmp_path / f"{run}-{step}" for step in range(4))]
+        figures[run] = [run_on_ranks(step_between, *paths[n : n + 2], n, **layouts[n])[0] for n in range(4)]
+    np.testing.assert_allclose(figures["moved"], figures["still"], rtol=1e-4)
+
+
+def own_stages(names=("first", "second", "third", "fourth")):
+    """A model of the user's own: four linear layers, of which each rank keeps its stage's."""
+    pp, stage = comm.pp_group(), paddle.nn.Sequential()
+    for index in np.array_split(range(4), pp.nranks)[pp.rank]:
+        values = paddle.nn.initializer.Assign(np.random.default_rng(index).normal(size=(3, 3)))
+        stage.add_sublayer(names[index], paddle.nn.Linear(3, 3, values))
+    step = TrainStep(
+        count=len,
+        forward=lambda model, points, *received: model(*received or [points]),
+        loss=lambda model, outputs, points: (outputs - points).square().sum(),
+    )
+    engine = Engine(stage, {"learning_rate": 0.1}, step=step)
+    points = paddle.to_tensor(np.random.default_rng(9).normal(size=(7, 3)), "float32")
+    return [engine.train_step([points[:2], points[2:]]).loss for _ in range(3)]
+
+
+def test_a_users_own_stages_train_as_their_whole_model_does():
+    np.testing.assert_allclose(run_on_ranks(own_stages, pp=4), run_on_ranks(own_stages) * 4, rtol=1e-5)
+
+
+@on_ranks(pp=4)
+def test_what_a_pipeline_cannot_run_is_refused_on_every_stage():
+    with pytest.raises(UsageError, match="stage 1 has the parameter same"):
+        own_stages(["same"] * 4)
+    with pytest.raises(UsageError, match="4 pipeline stages, but the model only 1 layers"):
+        llama_engine()
+    engine = engine_of(DEEP)
+    with pytest.raises(UsageError, match="one stage of a pipeline"):
+        engine.model(**token_batch(0))
+    with pytest.raises(UsageError, match=r"disagree.*checksum"):
+        engine.train_step(token_batch(comm.pp_group().rank))
