@@ -24,6 +24,11 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
 
+    def in_own_spelling(self, argv: Sequence[str]) -> list[str]:
+        """A command's options, like the config's keys, may be in any letter case and have `-` for `_`."""
+        own = {_key_of(flag): flag for flag in self._option_string_actions}
+        return [re.sub(r"^--[\w-]+(?==|\Z)", lambda flag: own.get(_key_of(flag[0]), flag[0]), word) for word in argv]
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}; see `{self.prog} --help`")
 
@@ -35,6 +40,10 @@ class _Override(argparse.Action):
         if text is None and name in Config.model_fields and name not in _FLAGS:
             parser.error(f"{flag} needs a value")
         options.overrides[name] = "true" if text is None else _value(text, f"the value of {flag}")
+
+
+def _key_of(flag: str) -> str:
+    return flag[2:].lower().replace("-", "_")
 
 
 def _value(text: str, source: str) -> Any:
@@ -51,11 +60,12 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, Config, argparse.Namespace]:
     parser = _Parser(prog=f"paddle-seqpar {name}", description=COMMANDS[name], epilog=_keys() if needs_config else "")
     if hasattr(command, "add_options"):
         command.add_options(parser)
+        argv = parser.in_own_spelling(argv)
     if not needs_config:
         return command, load_config({}), parser.parse_args(argv[1:])
     parser.add_argument("config", metavar="CONFIG", help="a YAML file")
     for flag in {found[0] for word in argv if (found := re.match(r"--[^\s=]+", word))}:
-        key = flag[2:].lower().replace("-", "_")
+        key = _key_of(flag)
         try:
             parser.add_argument(flag, dest=f"override {key}", nargs="?", action=_Override, help=argparse.SUPPRESS)
         except argparse.ArgumentError:

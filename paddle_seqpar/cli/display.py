@@ -119,4 +119,6 @@ def current_display() -> Display:
 def print_result(text: str) -> None:
     """A command's result goes to stdout, as it is in a pipe and made safe on a terminal."""
     current_display().end_bar()
+    encoding = sys.stdout.encoding or "utf-8"  # a model may write what the locale cannot
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     print(printable(text) if sys.stdout.isatty() else text, flush=True)

@@ -9,6 +9,7 @@ import pytest
 
 from paddle_seqpar.cli import supervisor
 from paddle_seqpar.cli.commands import generate
+from paddle_seqpar.cli.display import print_result
 from paddle_seqpar.cli.main import main
 from paddle_seqpar.spec.config import load_config
 from tests.spec.stored_models import as_stored, naming, random_parameters, write_model
@@ -34,6 +35,12 @@ def test_export_needs_no_paddle_and_generated_text_cannot_drive_a_terminal(monke
     line = ["generate", "run.yaml", "--model_name_or_path", "my model", "--data_parallel_size", "4", "--top-k", "1"]
     assert main([*line, "--prompt", "[a: $b", "--max_new_tokens", "2"]) == 0
     assert sys.stdout.getvalue() == "[a: $b\\x1b\\x1b\n"
+
+
+def test_text_that_the_locale_cannot_hold_is_escaped(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    print_result("café")
+    assert sys.stdout.buffer.getvalue() == b"caf\\xe9\n"
 
 
 def test_options_and_a_prompt_file_reach_the_ranks(monkeypatch):

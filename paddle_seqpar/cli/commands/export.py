@@ -11,7 +11,7 @@ from ..ranks import launched_rank
 
 
 def add_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--export_dir", "--export-dir", metavar="DIR", required=True, help="the folder to make")
+    parser.add_argument("--export_dir", metavar="DIR", required=True, help="the folder to make")
     parser.add_argument(
         "--export_dtype",
         type=str.lower,

@@ -30,15 +30,10 @@ _FORMS: dict[str, dict[str, Any]] = {
 def add_options(parser: ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-    prompt.add_argument(*_flags("prompt_file"), metavar="FILE", type=Path, help="a UTF-8 file that holds it")
+    prompt.add_argument("--prompt_file", metavar="FILE", type=Path, help="a UTF-8 file that holds it")
     for name, field in GenerationOptions.model_fields.items():
-        flags = _flags(name) + (_flags("add_BOS") if name == "add_bos" else [])
         default = f" (default {field.default})" if field.default else ""
-        parser.add_argument(*flags, help=f"{field.description}{default}", **_FORMS.get(name, {"metavar": "N"}))
-
-
-def _flags(name: str) -> list[str]:
-    return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+        parser.add_argument(f"--{name}", help=f"{field.description}{default}", **_FORMS.get(name, {"metavar": "N"}))
 
 
 def run(config: Config, options: Namespace) -> None:
@@ -49,7 +44,7 @@ def run(config: Config, options: Namespace) -> None:
 
     text = options.prompt
     if text is None:
-        text = read_text(options.prompt_file.expanduser(), MAX_PROMPT_BYTES).replace("\r\n", "\n")
+        text = read_text(options.prompt_file.expanduser(), MAX_PROMPT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     given = {name: getattr(options, name) for name in GenerationOptions.model_fields}
     Prompt(text, GenerationOptions.of(given), config, config.architecture)
     check_weights(config, training.find_checkpoint(config))
