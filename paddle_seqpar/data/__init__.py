@@ -2,7 +2,8 @@
 
 from .batches import StepBatches
 from .indexed import IGNORED_LABEL
+from .labels import with_classifier
 from .samples import Samples, open_samples
 from .tokenizer import Tokenizer, load_tokenizer
 
-__all__ = ["IGNORED_LABEL", "Samples", "StepBatches", "Tokenizer", "load_tokenizer", "open_samples"]
+__all__ = ["IGNORED_LABEL", "Samples", "StepBatches", "Tokenizer", "load_tokenizer", "open_samples", "with_classifier"]

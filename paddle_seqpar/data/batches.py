@@ -6,8 +6,9 @@ import numpy as np
 
 from ..spec.config import Config
 from .indexed import IGNORED_LABEL
+from .objectives import Sample
 from .order import shuffled
-from .samples import Sample, Samples
+from .samples import Samples
 
 Batch = dict[str, np.ndarray]
 
@@ -28,7 +29,7 @@ class StepBatches:
         self.steps_per_epoch = -(-len(samples) // self.global_batch_size)
 
     def micro_batches(self, consumed_samples: int) -> tuple[list[Batch], int]:
-        """The next step's batches, each of int64 arrays [batch, its longest row], and consumed_samples after them.
+        """The next step's batches, each of arrays [batch, its longest row], and consumed_samples after them.
 
         An epoch's last step may be short. Every replica still gets as many batches, filled with rows of padding.
         """
@@ -47,8 +48,8 @@ class StepBatches:
 
 
 def _stack(rows: list[np.ndarray], name: str, count: int) -> np.ndarray:
-    padding = IGNORED_LABEL if name.endswith("labels") else -1 if name.endswith("document_ids") else 0
-    stacked = np.full((count, max(2, *map(len, rows))), padding, rows[0].dtype)
+    padding = IGNORED_LABEL if "label" in name else -1 if name.endswith("document_ids") else 0
+    stacked = np.full((count, max(2, *map(len, rows)), *rows[0].shape[1:]), padding, rows[0].dtype)
     for place, row in enumerate(rows):
         stacked[place, : len(row)] = row
     return stacked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,20 +13,28 @@ from ..spec.config_types import brief
 from ..spec.errors import UsageError
 from .chat import ChatFormat
 from .indexed import IGNORED_LABEL, CorpusWriter
-from .readers import TEXT_BLOCK, is_json_lines, json_records, open_text, text_blocks
+from .readers import TEXT_BLOCK, at_line, is_json_lines, json_records, open_text, text_blocks
 from .tokenizer import Tokenizer
 
 Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 
 def write_corpus(
-    files: Sequence[Path], prefix: Path, tokenizer: Tokenizer, vocab_size: int, progress: Progress | None = None
+    files: Sequence[Path],
+    prefix: Path,
+    tokenizer: Tokenizer,
+    vocab_size: int,
+    progress: Progress | None = None,
+    refused: Sequence[str] = (),
 ) -> None:
-    """Writes PREFIX.bin, .idx and, if any line has labels of its own, .labels. An empty text is an empty document."""
+    """Writes PREFIX.bin, .idx and, if any line has labels of its own, .labels. An empty text is an empty document.
+
+    No line may have any of the `refused` fields.
+    """
     sizes = [file.stat().st_size for file in files]
     total, finished = sum(sizes), 0
     with CorpusWriter(prefix, vocab_size) as writer:
-        encoder = _DocumentEncoder(writer, tokenizer, vocab_size)
+        encoder = _DocumentEncoder(writer, tokenizer, vocab_size, refused)
         for path, size in zip(files, sizes):
             with open_text(path) as file:
                 for _ in encoder.json_lines(file) if is_json_lines(path) else encoder.text_file(file):
@@ -39,47 +47,44 @@ def write_corpus(
 class _DocumentEncoder:
     """Its file methods yield now and then, for the caller to show progress."""
 
-    def __init__(self, writer: CorpusWriter, tokenizer: Tokenizer, vocab_size: int) -> None:
-        self._writer, self._tokenizer, self._vocab_size = writer, tokenizer, vocab_size
+    def __init__(self, writer: CorpusWriter, tokenizer: Tokenizer, vocab_size: int, refused: Sequence[str]) -> None:
+        self._writer, self._tokenizer, self._vocab_size, self._refused = writer, tokenizer, vocab_size, refused
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._tokenizer)
 
     def text_file(self, file: TextIO) -> Iterator[None]:
-        for ids in self._framed(text_blocks(file)):
+        for ids in self._framed(self._tokenizer.encode_blocks(text_blocks(file))):
             self._writer.add(self._in_vocabulary(ids, f"{file.name}: token id"))
             yield
         self._writer.end_document()
 
     def json_lines(self, file: TextIO) -> Iterator[None]:
         for number, record in json_records(file):
-            try:
+            with at_line(file.name, number):
                 self._record({name: value for name, value in record.items() if value is not None})
-            except UsageError as error:
-                raise UsageError(f"{file.name}, line {number}: {error}") from None
-            except (UnicodeEncodeError, TypeError) as error:  # tokenizers 0.x raises the latter
-                raise UsageError(f"{file.name}, line {number}: the text is not valid Unicode: {error}") from None
             self._writer.end_document()
             yield
 
     def _record(self, record: dict[str, Any]) -> None:
+        if unused := [name for name in self._refused if name in record]:
+            raise UsageError(
+                f"the line has {unused[0]}, which this model's pre-training would ignore; to fine-tune, give train or "
+                "eval a file with text and label (BERT) or source and target (T5) on every line"
+            )
         if "input_ids" in record:
             self._writer.add(*self._given_ids(record))
         elif "messages" in record:
             ids, labels = self._chat.encode(record["messages"], record.get("tools"))
             self._writer.add(self._in_vocabulary(ids, "token id"), labels)
         elif "text" in record:
-            text = record["text"]
-            if not isinstance(text, str):
-                raise UsageError(f"text is {brief(text)}, but must be a string")
-            for part in self._framed(text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK)):
+            for part in self._framed(encode_text(self._tokenizer, record["text"], "text")):
                 self._writer.add(self._in_vocabulary(part, "token id"))
         else:
             raise UsageError(f"the line has the fields {brief(list(record))}, but needs text, messages or input_ids")
 
-    def _framed(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
-        parts = self._tokenizer.encode_blocks(blocks)
+    def _framed(self, parts: Iterator[list[int]]) -> Iterator[Sequence[int]]:
         if first := next(filter(None, parts), None):
             yield from itertools.chain([self._tokenizer.prefix_ids, first], parts, [self._tokenizer.suffix_ids])
 
@@ -95,13 +100,24 @@ class _DocumentEncoder:
         return ids, labels
 
     def _in_vocabulary(self, ids: Sequence[int], what: str) -> Sequence[int]:
-        if ids and (min(ids) < 0 or max(ids) >= self._vocab_size):
-            bad = next(token for token in ids if not 0 <= token < self._vocab_size)
-            raise UsageError(
-                f"{what} {brief(bad)} is outside the vocabulary of {self._vocab_size}; "
-                "use the tokenizer of this model, or raise model.vocab_size"
-            )
-        return ids
+        return in_vocabulary(ids, what, self._vocab_size)
+
+
+def in_vocabulary(ids: Sequence[int], what: str, vocab_size: int) -> Sequence[int]:
+    if ids and (min(ids) < 0 or max(ids) >= vocab_size):
+        bad = next(token for token in ids if not 0 <= token < vocab_size)
+        raise UsageError(
+            f"{what} {brief(bad)} is outside the vocabulary of {vocab_size}; "
+            "use the tokenizer of this model, or raise model.vocab_size"
+        )
+    return ids
+
+
+def encode_text(tokenizer: Tokenizer, text: Any, name: str) -> Iterator[list[int]]:
+    """The ids of a field's text, a part at a time."""
+    if not isinstance(text, str):
+        raise UsageError(f"{name} is {brief(text)}, but must be a string")
+    return tokenizer.encode_blocks(text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK))
 
 
 def _integers(record: dict[str, Any], name: str) -> list[int]:

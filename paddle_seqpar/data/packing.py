@@ -6,7 +6,7 @@ import bisect
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,18 +39,29 @@ class Rows:
     def __len__(self) -> int:
         return len(self._ends)
 
+    def spans(self, row: int) -> list[Span]:
+        return self._spans[self._ends[row - 1] if row else 0 : self._ends[row]].tolist()
+
     def pieces(self, row: int) -> list[Piece]:
-        spans = self._spans[self._ends[row - 1] if row else 0 : self._ends[row]].tolist()
+        spans = self.spans(row)
         return [Piece(np.array(self._tokens[a:b], np.int64), np.array(self._labels[a:b], np.int64)) for a, b in spans]
 
 
-def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, folder: Path) -> None:
-    """Plans the rows of the corpus's tokens in `part`, and counts what was cut, truncated or dropped."""
+def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, frame: int, folder: Path) -> None:
+    """Plans the rows of the corpus's tokens in `part`, and counts what was cut, truncated or dropped.
+
+    Each piece leaves room for `frame` tokens that the objective adds.
+    """
     counts = Counter[str]()
-    pieces = _cut(corpus, part, max_seq_len, counts)
+    pieces = _cut(corpus, part, max_seq_len - frame, counts)
+    rows = pack(pieces, max_seq_len, lambda span: _length(span) + frame) if packing else ([piece] for piece in pieces)
+    write_plan(rows, counts, folder)
+
+
+def write_plan(rows: Iterable[list[Span]], counts: Counter[str], folder: Path) -> None:
     written = 0
     with (folder / "spans").open("wb") as spans, (folder / "ends").open("wb") as ends:
-        for row in pack(pieces, max_seq_len) if packing else ([piece] for piece in pieces):
+        for row in rows:
             written += len(row)
             spans.write(np.array(row, "<i8").tobytes())
             ends.write(written.to_bytes(8, "little"))
@@ -60,14 +71,18 @@ def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, fold
     (folder / "counts.json").write_text(json.dumps(counts))
 
 
-def pack(pieces: Iterable[Span], capacity: int) -> Iterator[list[Span]]:
+def _length(span: Span) -> int:
+    return span[1] - span[0]
+
+
+def pack(pieces: Iterable[Span], capacity: int, size: Callable[[Span], int] = _length) -> Iterator[list[Span]]:
     """Best fit among a few open rows. No piece is split, and memory does not grow with their number."""
     open_rows: list[tuple[int, list[Span]]] = []  # by rising free room
-    for start, stop in pieces:
-        tightest = bisect.bisect_left(open_rows, stop - start, key=lambda entry: entry[0])
+    for piece in pieces:
+        tightest = bisect.bisect_left(open_rows, size(piece), key=lambda entry: entry[0])
         room, row = open_rows.pop(tightest) if tightest < len(open_rows) else (capacity, [])
-        room -= stop - start
-        row.append((start, stop))
+        room -= size(piece)
+        row.append(piece)
         if room < 2:
             yield row
         else:

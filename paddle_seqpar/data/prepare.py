@@ -11,7 +11,7 @@ from ..spec.errors import StorageError, UsageError
 from .documents import Progress, write_corpus
 from .indexed import Corpus, with_suffix
 from .readers import indexed_prefixes, source_files
-from .sources import vocabulary_size
+from .sources import refused_fields, vocabulary_size
 from .tokenizer import load_tokenizer
 
 _SUFFIXES = (".bin", ".labels", ".idx")  # the index comes last, as it makes the corpus exist
@@ -30,7 +30,9 @@ def prepare_corpus(config: Config, paths: Sequence[Path], prefix: Path, progress
         prefix.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".prepare-", dir=prefix.parent) as scratch:
             draft = Path(scratch, "corpus")
-            write_corpus(files, draft, load_tokenizer(config), vocabulary_size(config), progress)
+            write_corpus(
+                files, draft, load_tokenizer(config), vocabulary_size(config), progress, refused_fields(config)
+            )
             if not with_suffix(draft, ".bin").stat().st_size:
                 raise UsageError(f"{', '.join(map(str, paths))} holds no tokens")
             for target in reversed(targets):

@@ -31,16 +31,28 @@ def special_ids(config: Config) -> dict[str, Any]:
 
 
 class Prompt:
-    """A checked prompt, as text or as ids: its `ids`, the ids that stop it, and the `limit` of new tokens."""
+    """A checked prompt, as text or as ids: its `ids`, the ids that stop it, and the `limit` of new tokens.
+
+    An encoder-decoder reads the prompt as its `source`, and its `ids` are then the start of the target.
+    """
 
     def __init__(self, prompt: Any, options: GenerationOptions, config: Config, architecture: Architecture) -> None:
         self._options, self._config, self._architecture = options, config, architecture
         self._text = prompt if isinstance(prompt, str) else None
         own_ids = {"bos_token_id": architecture.bos_token_id, "eos_token_id": architecture.eos_token_ids}
         self._special = special_ids(config) if config.has_model else own_ids
-        self.ids = self._started(self._given_ids(prompt) if self._text is None else self._encode(self._text))
+        if not architecture.causal:
+            raise UsageError(
+                f"{architecture.model_type} reads text but cannot write any; generate with a decoder or t5"
+            )
+        ids = self._given_ids(prompt) if self._text is None else self._encode(self._text)
+        self.source = self._checked_source(ids) if architecture.encoder_layers else []
+        self.ids = [architecture.bos_token_id or 0] if self.source else self._started(ids)
         self.stop_ids = self._stop_ids()
-        for what, ids in (("the prompt", self.ids), ("stop_token", self.stop_ids if options.stop_token else ())):
+        for what, ids in (
+            ("the prompt", self.source or self.ids),
+            ("stop_token", self.stop_ids if options.stop_token else ()),
+        ):
             if wrong := [token for token in ids if not 0 <= token < architecture.vocab_size]:
                 raise UsageError(
                     f"{what} holds the id {wrong[0]}, but the model's vocabulary is 0 to {architecture.vocab_size - 1}"
@@ -49,7 +61,9 @@ class Prompt:
         self.limit = options.new_token_limit(len(self.ids), room)
 
     def followed_by(self, new_ids: Sequence[int]) -> str | list[int]:
-        """The prompt and its continuation, in the form that the prompt came in. In a chat, the answer alone."""
+        """The prompt and its continuation, in the form that the prompt came in. In a chat or T5, the answer alone."""
+        if self.source:
+            return list(new_ids) if self._text is None else self._tokenizer.decode(new_ids)
         if self._text is None:
             return [*self.ids, *new_ids]
         if self._options.chat:
@@ -85,6 +99,14 @@ class Prompt:
         except UnicodeEncodeError as error:
             raise UsageError(f"{what} is not UTF-8 text at character {error.start + 1}; convert it to UTF-8") from None
         return self._tokenizer.encode(text)
+
+    def _checked_source(self, ids: list[int]) -> list[int]:
+        if self._options.chat or self._options.add_bos:
+            raise UsageError("t5 reads the prompt as its source, which has no chat form and no BOS; remove that option")
+        ids = ids if self._text is None else [*ids, *self._tokenizer.suffix_ids]
+        if not ids:
+            raise UsageError("the prompt is empty, but t5 needs a source to read")
+        return ids
 
     def _started(self, ids: list[int]) -> list[int]:
         """With BOS if it was asked for, or if there is nothing else to continue."""

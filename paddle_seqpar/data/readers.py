@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
@@ -90,13 +91,33 @@ def json_records(file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
     decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
         _check_text(line, file.name, number)
-        try:
+        with at_line(file.name, number):
             if len(line) > MAX_LINE_CHARACTERS:
                 raise UsageError(f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters; split the document")
-            if line := line.lstrip("\ufeff").strip():  # joined files keep their byte order marks
-                yield number, _record(decoder, line)
-        except UsageError as error:
-            raise UsageError(f"{file.name}, line {number}: {error}") from None
+            line = line.lstrip("\ufeff").strip()  # joined files keep their byte order marks
+            record = _record(decoder, line) if line else None
+        if record is not None:
+            yield number, record
+
+
+def first_record(files: Sequence[Path]) -> dict[str, Any]:
+    """The first JSON line's fields that have a value. They tell what kind of data the files hold."""
+    for path in filter(is_json_lines, files):
+        with open_text(path) as file:
+            for _, record in json_records(file):
+                return {name: value for name, value in record.items() if value is not None}
+    return {}
+
+
+@contextmanager
+def at_line(path: str | Path, number: int) -> Iterator[None]:
+    """Says where in its file a mistake is."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}, line {number}: {error}") from None
+    except (UnicodeEncodeError, TypeError) as error:  # tokenizers 0.x raises the latter
+        raise UsageError(f"{path}, line {number}: the text is not valid Unicode: {error}") from None
 
 
 def _record(decoder: json.JSONDecoder, line: str) -> dict[str, Any]:

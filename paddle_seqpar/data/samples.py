@@ -6,30 +6,18 @@ import bisect
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal
-
-import numpy as np
 
 from ..spec.config import Config
 from ..spec.errors import UsageError
 from ..spec.seeds import derive_seed
 from .documents import Progress
+from .labels import with_classifier
+from .objectives import Objective, Sample, choose_objective, next_token_sample
 from .order import shuffled
 from .packing import Piece, Rows
 from .sources import open_rows
-
-Sample = dict[str, np.ndarray]
-Objective = Callable[[list[Piece], int], Sample]  # a row's pieces, and a seed for any random masking
-
-
-def next_token_sample(pieces: list[Piece], _seed: int) -> Sample:
-    """input_ids, labels (not shifted) and document_ids, each int64 [length]."""
-    return {
-        "input_ids": np.concatenate([piece.tokens for piece in pieces]),
-        "labels": np.concatenate([piece.labels for piece in pieces]),
-        "document_ids": np.repeat(np.arange(len(pieces), dtype=np.int64), [len(piece.tokens) for piece in pieces]),
-    }
 
 
 class _Source:
@@ -58,7 +46,7 @@ class Samples:
     def __init__(
         self, sources: list[_Source], weights: Sequence[float], seed: int, objective: Objective = next_token_sample
     ) -> None:
-        self._sources, self._blended, self._seed, self._objective = sources, bool(weights), seed, objective
+        self._sources, self._blended, self._seed, self.objective = sources, bool(weights), seed, objective
         total, weights = sum(map(len, sources)), weights or [len(source) for source in sources]
         self._starts = [round(total * edge / sum(weights)) for edge in itertools.accumulate(weights, initial=0.0)]
         self.counts = sum((source.counts for source in sources), Counter[str]())
@@ -75,7 +63,7 @@ class Samples:
         if self._blended:
             lap, row = divmod(epoch * (self._starts[number + 1] - self._starts[number]) + row, len(source))
             row = shuffled(row, len(source), self._seed, "blend", number, lap)
-        return self._objective(source.pieces(row), derive_seed(self._seed, "sample", epoch, index))
+        return self.objective(source.pieces(row), derive_seed(self._seed, "sample", epoch, index))
 
 
 def _locate(starts: list[int], index: int) -> tuple[int, int]:
@@ -88,6 +76,7 @@ def open_samples(
     config: Config, split: Literal["train", "eval"], *, progress: Progress | None = None, report: bool = True
 ) -> Samples:
     """The samples of a split. Its files are checked whole, and tokenized once for all ranks and later runs."""
+    config = with_classifier(config)
     weights = config.train_dataset_prob if split == "train" else ()
     if split == "train" or (config.has_eval_data and not config.eval_dataset_path):
         config.require(split, "train_dataset_path")
@@ -105,7 +94,9 @@ def open_samples(
                 f"{path} gives nothing to {'train' if split == 'train' else 'evaluate'} on: "
                 f"{'; '.join([_summary(source.counts, 0), *_losses(source.counts, config.max_seq_len)])}"
             )
-    samples = Samples(sources, weights, config.seed)
+    samples = Samples(sources, weights, config.seed, choose_objective(config))
+    for source in sources:  # so that a tokenizer that lacks something is refused now
+        samples.objective(source.pieces(0), 0)
     if report:
         log = logging.getLogger("paddle_seqpar")
         log.info(f"{split} data: {_summary(samples.counts, len(samples))}")

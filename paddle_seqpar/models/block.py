@@ -34,6 +34,7 @@ class Block(StreamedBlock):
         super().__init__()
         self.architecture, self.index, self.kernel = architecture, index, kernel
         self.window = architecture.windows[index] if architecture.windows else None
+        self.scale = None if architecture.scaled_scores else 1.0
         rope = architecture.rope
         self.rotary = rope and RotaryEmbedding(rope.dim, rope.theta, rope.scaling)
         self.attention_norm = Norm(architecture)
@@ -110,7 +111,7 @@ class Block(StreamedBlock):
             context.batch_size,
             self.attention.heads,
             self.attention.head_dim,
-            scale=None if self.architecture.scaled_scores else 1.0,
+            scale=self.scale,
             dropout=self.architecture.attention_dropout if self.training else 0.0,
             bias=bias,
             kernel=self.kernel,

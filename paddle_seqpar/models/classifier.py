@@ -8,7 +8,7 @@ from paddle import Tensor, nn
 
 from ..kernels import precise, upload
 from ..sequence.batch import IGNORED_LABEL
-from ..sequence.layout import sum_over_ranks
+from ..sequence.sums import sum_over_ranks
 from ..spec.architecture import Architecture, Problem
 from ..spec.errors import UsageError
 from ..spec.masks import PADDING

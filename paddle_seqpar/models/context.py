@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 from paddle import Tensor
 
 from .. import comm
+from ..kernels import narrow
 from ..sequence.batch import IGNORED_LABEL, on_host, shard_batch
 from ..sequence.layout import SequenceLayout
-from ..sequence.pieces import narrow
 from ..spec.architecture import Architecture
 from ..spec.errors import UsageError
 from ..spec.masks import Documents
@@ -40,24 +41,31 @@ class Context:
         return np.zeros(shape, np.int64) if self.documents is None else self.documents.ids
 
 
+@contextmanager
+def agreement_in_replica(subject: str) -> Iterator[dict[str, Any]]:
+    """`comm.agreement` among all the ranks that work on one batch."""
+    with (
+        comm.agreement(comm.pp_group(), subject) as pp_facts,
+        comm.agreement(comm.mp_group(), subject) as mp_facts,
+        comm.agreement(comm.sep_group(), subject) as facts,
+    ):
+        yield facts
+        mp_facts.update(facts)
+        pp_facts.update(facts)
+
+
 def agreed_batch(batch: Mapping[str, Any], architecture: Architecture) -> dict[str, np.ndarray]:
     """The batch on the host, once every rank of the replica has shown that it has the same one.
 
     Whatever is found wrong with it later is therefore found by all of them.
     """
-    with (
-        comm.agreement(comm.pp_group(), "the batch") as pp_facts,
-        comm.agreement(comm.mp_group(), "the batch") as mp_facts,
-        comm.agreement(comm.sep_group(), "the batch") as facts,
-    ):
+    with agreement_in_replica("the batch") as facts:
         batch = {name: on_host(value, name) for name, value in batch.items() if value is not None}
         if "input_ids" not in batch:
             raise UsageError(f"the batch needs input_ids; it has {', '.join(batch) or 'nothing'}")
         batch["input_ids"] = checked_ids(batch, "input_ids", architecture.vocab_size)
         facts["shape"] = batch["input_ids"].shape
         facts.update({f"the checksum of {name}": zlib.crc32(array.tobytes()) for name, array in batch.items()})
-        mp_facts.update(facts)
-        pp_facts.update(facts)
     return batch
 
 

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
 from .. import comm
+from ..chunked.recompute import recompute
 from ..offload import Store
-from ..sequence.layout import sum_over_ranks
+from ..sequence.sums import sum_over_ranks
 from ..spec.architecture import Architecture
 from ..spec.errors import UsageError
 from ..spec.masks import Span
@@ -86,7 +88,8 @@ class Transformer(nn.Layer):
 
     def run_blocks(self, blocks: Iterable[Block], x: Tensor, context: Context, **inputs: Any) -> Tensor:
         for block in blocks:
-            x = block(x, context, self.settings.recompute, self.settings.store, **inputs)
+            run = partial(recompute, block) if self.settings.recompute else block
+            x = run(x, context, offload=self.settings.store, **inputs)
         return x
 
     def loss_sums(self, hidden: Tensor, context: Any) -> dict[str, Tensor]:

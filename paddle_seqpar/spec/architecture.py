@@ -71,6 +71,11 @@ class Architecture:
     def learned_positions(self) -> bool:
         return self.rope is None and self.buckets is None
 
+    @property
+    def is_language_model(self) -> bool:
+        """Whether it is a decoder alone."""
+        return self.causal and not self.encoder_layers
+
     def is_causal(self, layer: int) -> bool:
         return self.causal and layer >= self.encoder_layers
 

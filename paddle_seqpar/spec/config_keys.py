@@ -79,6 +79,8 @@ class DataKeys(Settings):
     split: Numbers = key((), "shares of train_dataset_path for training, evaluation and neither, like 98,2,0")
     max_seq_len: Count = key(4096, "tokens in a whole sequence, over all ranks")
     packing: bool = key(True, "put several short documents in one sequence, kept apart in attention")
+    mlm_probability: Annotated[Fraction, Field(gt=0)] = key(0.15, "the share of tokens that BERT or T5 must restore")
+    mean_noise_span_length: Annotated[Positive, Field(ge=1)] = key(3.0, "tokens in a span that T5 must restore")
     chat_template: UserPath | None = key(None, "a Jinja file that lays out messages; unset: the tokenizer's")
     data_cache_dir: UserPath | None = key(None, "where tokenized data is kept; unset: ~/.cache/paddle_seqpar")
 

@@ -118,8 +118,8 @@ class Engine:
         """The prompt and its continuation: text for text, a list of ids for ids `[n]`, and a list for a list of either.
 
         The options are `max_new_tokens`, `max_length`, `temperature`, `top_k`, `top_p`, `top_p_decay`, `top_p_bound`,
-        `random_seed`, `num_beams`, `length_penalty`, `stop_token`, `add_BOS` and `chat`. All mp and sep ranks of a
-        replica make the same call and get the same result.
+        `random_seed`, `num_beams`, `length_penalty`, `stop_token`, `add_BOS` and `chat`. All the ranks of a
+        replica make the same call and get the same result. T5 gives only what it writes in answer to the prompt.
         """
         with self._evaluating():
             return generate(self.model, self.config, prompt, options, self.seed)

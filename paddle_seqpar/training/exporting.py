@@ -26,7 +26,7 @@ from ..spec.pretrained import PretrainedWeights, Weight, name_table
 from ..spec.pretrained.writer import DTYPES, Read, write_weights
 from .blocks import read_box
 from .manifest import check_files, read_manifest
-from .model_match import check_same_model
+from .model_match import check_same_model, with_saved_classifier
 from .run_folder import find_checkpoint, make_durable, writing
 
 SHARD_BYTES = 2 * 10**9
@@ -35,7 +35,7 @@ logger = logging.getLogger("paddle_seqpar")
 
 
 def export(
-    source: ConfigSource,
+    config: ConfigSource,
     export_dir: str | os.PathLike[str],
     *,
     dtype: str | None = None,
@@ -46,7 +46,8 @@ def export(
 
     Call it in one process. The folder appears whole or not at all. `dtype` is the config's by default.
     """
-    config = load_config(source)
+    config = load_config(config)
+    config = with_saved_classifier(config, find_checkpoint(config))
     dtype = dtype or config.dtype
     if dtype not in DTYPES:
         raise UsageError(f"the dtype to export is {brief(dtype)}, but must be one of {', '.join(DTYPES)}")

@@ -8,8 +8,9 @@ from typing import Any
 
 from .. import comm
 from ..data.prompts import Prompt
-from ..models.decoder import Decoder
-from ..models.generation import DecoderStepper, beam_search, sample
+from ..models.context import agreement_in_replica
+from ..models.generation import DecoderStepper, T5Stepper, beam_search, sample
+from ..models.transformer import Transformer
 from ..spec.config import Config
 from ..spec.config_rope import scaled_range
 from ..spec.errors import UsageError
@@ -22,15 +23,16 @@ logger = logging.getLogger("paddle_seqpar")
 def generate(model: Any, config: Config, prompts: Any, given: Mapping[str, Any], seed: int) -> Any:
     """See `Engine.generate`. The model must be in evaluation mode. Data replicas do not communicate."""
     is_batch = _is_batch(prompts)
-    with comm.agreement(comm.mp_group(), "generate") as mp_facts, comm.agreement(comm.sep_group(), "generate") as facts:
-        if not isinstance(model, Decoder):
+    with agreement_in_replica("generate") as facts:
+        if not isinstance(model, Transformer):
             raise UsageError(f"generate needs a language model from build_model, got a {type(model).__name__}")
         options = GenerationOptions.of(given)
         seed = seed if options.random_seed is None else options.random_seed
         checked = [Prompt(each, options, config, model.architecture) for each in (prompts if is_batch else [prompts])]
         facts.update(options.model_dump(), random_seed=seed)
-        facts["the prompts' checksum"] = derive_seed(repr([(prompt.ids, prompt.stop_ids) for prompt in checked]))
-        mp_facts.update(facts)
+        facts["the prompts' checksum"] = derive_seed(
+            repr([(prompt.source, prompt.ids, prompt.stop_ids) for prompt in checked])
+        )
     results = [_continue(model, prompt, options, derive_seed("generate", seed, n)) for n, prompt in enumerate(checked)]
     return results if is_batch else results[0]
 
@@ -41,10 +43,11 @@ def _is_batch(prompts: Any) -> bool:
     return getattr(prompts, "ndim", 0) == 2
 
 
-def _continue(model: Decoder, prompt: Prompt, options: GenerationOptions, seed: int) -> str | list[int]:
+def _continue(model: Any, prompt: Prompt, options: GenerationOptions, seed: int) -> str | list[int]:
     rope, length = model.architecture.rope, len(prompt.ids) + prompt.limit
     reach = scaled_range(rope.scaling if rope else None, model.architecture.max_positions)
     if length > reach and comm.world_group().rank == 0:
         logger.warning(f"The text may reach {length} tokens, which is past the model's range of {reach} positions")
-    search = (DecoderStepper(model), prompt.ids, prompt.limit, prompt.stop_ids, options)
+    stepper = T5Stepper(model, prompt.source) if prompt.source else DecoderStepper(model)
+    search = (stepper, prompt.ids, prompt.limit, prompt.stop_ids, options)
     return prompt.followed_by(beam_search(*search) if options.num_beams > 1 else sample(*search, seed))

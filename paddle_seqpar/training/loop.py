@@ -12,7 +12,7 @@ from typing import Any, Literal
 import paddle
 
 from .. import comm, kernels
-from ..data import StepBatches, open_samples
+from ..data import StepBatches, open_samples, with_classifier
 from ..models import build_model
 from ..spec.config import Config, ConfigSource, load_config
 from ..spec.errors import UsageError
@@ -22,6 +22,7 @@ from .checkpoint import load_checkpoint
 from .engine import Engine
 from .manifest import read_manifest
 from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, perplexity
+from .model_match import with_saved_classifier
 from .schedule import make_schedule
 from .step import Losses
 from .stopping import stop_requests
@@ -31,9 +32,9 @@ _PER_MACHINE_KEYS = {"offload_dir", "data_cache_dir"}
 logger = logging.getLogger("paddle_seqpar")
 
 
-def train(source: ConfigSource) -> Engine:
+def train(config: ConfigSource) -> Engine:
     """Trains as the config says, on ranks that are already running, and ends with a checkpoint."""
-    config = start_ranks(source)
+    config = start_ranks(config)
     world = comm.world_group()
     with ExitStack() as stack:
         with comm.agreement(world, "the start of training") as facts:
@@ -44,6 +45,9 @@ def train(source: ConfigSource) -> Engine:
             if resumed:
                 config = _with_seed(config, read_manifest(resumed).progress.seed)
             _check_kernel(config)
+            config = with_classifier(config)
+        if count := config.architecture.num_labels:
+            _say(f"Training a head for {config.architecture.problem}, with num_labels {count}")
         batches = _open_batches(config, "train")
         eval_batches = _open_batches(config, "eval") if config.has_eval_data or config.eval_steps else None
         total_steps = config.max_steps or math.ceil(config.num_train_epochs * batches.steps_per_epoch)
@@ -62,10 +66,12 @@ def train(source: ConfigSource) -> Engine:
     return engine
 
 
-def evaluate(source: ConfigSource) -> dict[str, Any]:
+def evaluate(config: ConfigSource) -> dict[str, Any]:
     """The loss over all the evaluation data, with the config's checkpoint if it has one, else its initial weights."""
-    config = start_ranks(source)
+    config = start_ranks(config)
     world = comm.world_group()
+    with comm.agreement(world, "the start of evaluation"):
+        config = with_classifier(with_saved_classifier(config, run_folder.find_checkpoint(config)))
     batches = _open_batches(config, "eval")
     engine, origin = load_engine(config)
     _say(f"Evaluating {origin}")
@@ -87,9 +93,9 @@ def load_engine(config: Config) -> tuple[Engine, str]:
     return engine, str(checkpoint or config.model_name_or_path or "untrained weights, as there is no checkpoint")
 
 
-def start_ranks(source: ConfigSource) -> Config:
+def start_ranks(config: ConfigSource) -> Config:
     """Starts fleet in the config's layout, and checks that all ranks were given the same config."""
-    config = load_config(source)
+    config = load_config(config)
     comm.init_fleet(
         mp=config.tensor_model_parallel_size,
         sep=config.sep_parallel_size,
@@ -201,7 +207,10 @@ def _evaluate(engine: Engine, batches: StepBatches, stop: Event | None = None) -
         with comm.agreement(comm.world_group(), "reading data"):
             micro_batches, consumed = batches.micro_batches(consumed)
         total += engine.eval_step(micro_batches)
-    line = {"eval_loss": total.loss, "eval_ppl": perplexity(total.loss), "eval_tokens": total.tokens}
+    first_term = Losses(total.sums, dict(list(total.counts.items())[:1]))
+    line = {"eval_loss": total.loss, "eval_ppl": perplexity(first_term.loss), "eval_tokens": total.tokens}
+    if "correct" in total.sums:
+        line["eval_accuracy"] = total.sums["correct"] / total.tokens
     return {"global_step": engine.global_step} | line
 
 
@@ -229,7 +238,8 @@ def _check_kernel(config: Config) -> None:
         raise UsageError("bf16 needs a GPU of compute capability 8.0 or more; use fp16 on this one")
     model = config.architecture
     dtype = paddle.bfloat16 if config.bf16 else paddle.float16 if config.fp16 else paddle.float32
-    kernel = kernels.attention_kernel(dtype, model.head_dim, dropout=model.attention_dropout > 0, name=config.kernel)
+    needs = {"bias": model.buckets is not None, "dropout": model.attention_dropout > 0}
+    kernel = kernels.attention_kernel(dtype, model.head_dim, name=config.kernel, **needs)
     error, allowed = kernels.verify_kernel(kernel, dtype, model.head_dim), kernels.kernel_tolerance(dtype)
     if error > allowed:
         raise UsageError(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..spec.architecture import Architecture
+from ..spec.costs import matmul_weights
 from ..spec.masks import PADDING, Documents
 from ..spec.requirements import import_extra
 from .run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
@@ -26,21 +27,31 @@ def perplexity(loss: float) -> float:
 
 
 def count_tokens(batch: dict[str, np.ndarray]) -> int:
-    return int((batch["document_ids"] != PADDING).sum())
+    """T5's sources and targets both count."""
+    return sum(int((ids != PADDING).sum()) for name, ids in batch.items() if name.endswith("document_ids"))
 
 
 def count_flops(model: Architecture, batch: dict[str, np.ndarray]) -> float:
-    """The multiplications and additions in a decoder's matmuls, forward and backward, without any recomputation."""
-    ids = batch["document_ids"]
-    keys_seen = Documents(ids).positions()[ids != PADDING] + 1
-    pairs = sum(
-        int(keys_seen.clip(max=window or keys_seen.size).sum()) for window in model.windows or [None] * model.num_layers
-    )
-    per_layer = (
-        2 * (model.num_heads + model.num_kv_heads) * model.head_dim + (2 + model.gated) * model.intermediate_size
-    )
-    weights = model.hidden_size * (model.num_layers * per_layer + model.vocab_size)
-    return 6.0 * weights * keys_seen.size + 12.0 * model.num_heads * model.head_dim * pairs
+    """The multiplications and additions in a model's matmuls, forward and backward, without any recomputation."""
+    source = Documents(batch["document_ids"])
+    target = Documents(batch["decoder_document_ids"]) if model.encoder_layers else source
+    before, after, head = matmul_weights(model)
+    products = pairs = 0
+    for layer, window in enumerate(model.windows or [None] * model.num_layers):
+        own = source if layer < model.encoder_layers else target
+        seen = own.positions()[own.ids != PADDING] + 1 if model.is_causal(layer) else _document_sizes(own, own)
+        products += (before + after) * seen.size
+        pairs += int(seen.clip(max=window or seen.size).sum())
+        if model.reads_source(layer):  # q and o for each target token, k and v for each source token
+            products += 2 * model.hidden_size * model.num_heads * model.head_dim * count_tokens(batch)
+            pairs += int(_document_sizes(source, target).sum())
+    predicted = target.ids != PADDING if model.causal else (batch["labels"] >= 0) & (not model.num_labels)
+    return 6.0 * (products + head * int(predicted.sum())) + 12.0 * model.num_heads * model.head_dim * pairs
+
+
+def _document_sizes(keys: Documents, queries: Documents) -> np.ndarray:
+    starts, stops = keys.extent_of(queries.ids)
+    return (stops - starts)[queries.ids != PADDING]
 
 
 def drop_lines_after(folder: Path, step: int) -> None:
@@ -89,9 +100,10 @@ class MetricsLog:
 
     def evaluation(self, line: dict[str, Any]) -> None:
         self._write(line, {})
+        accuracy = f"  eval_accuracy {line['eval_accuracy']:.4f}" if "eval_accuracy" in line else ""
         logger.info(
             f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}  eval_ppl {line['eval_ppl']:.4g}  "
-            f"eval_tokens {line['eval_tokens']}"
+            f"eval_tokens {line['eval_tokens']}{accuracy}"
         )
 
     def close(self) -> None:

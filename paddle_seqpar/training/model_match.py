@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..spec.config_types import brief
+from ..spec.config import Config, load_config
+from ..spec.config_types import brief, canonical_keys
 from ..spec.errors import UsageError
-from .manifest import Manifest
+from .manifest import Manifest, read_manifest
 
 # Changing these is how a context is extended or a run is tuned; the weights keep their meaning.
 _DROPOUTS = {f"{place}_dropout" for place in ("attention", "hidden", "embedding", "activation", "head")}
@@ -48,6 +49,14 @@ def check_same_model(
     for name, shape in shapes.items():
         if manifest.weights[name].shape != list(shape):
             raise another_model(path, f"{name} has shape {manifest.weights[name].shape} there and {list(shape)} here")
+
+
+def with_saved_classifier(config: Config, checkpoint: Path | None) -> Config:
+    """The config with the checkpoint's classes, which training may have taken from its data."""
+    saved = (read_manifest(checkpoint).model or {}) if checkpoint and not config.architecture.causal else {}
+    own = {name for name, value in canonical_keys(config.model, {}).items() if value is not None}
+    head = [name for name in ("num_labels", "problem_type", "id2label") if name not in own and "num_labels" in saved]
+    return load_config(config, {f"model.{name}": saved.get(name) for name in head})
 
 
 def another_model(path: Path, difference: str) -> UsageError:

@@ -5,8 +5,9 @@ from pydoc_data.topics import topics
 import pytest
 
 from paddle_seqpar.data import load_tokenizer
+from paddle_seqpar.data.byte_tokenizer import ByteTokenizer
 from paddle_seqpar.data.chat import ChatFormat
-from paddle_seqpar.data.tokenizer import ByteTokenizer, PretrainedTokenizer
+from paddle_seqpar.data.tokenizer import PretrainedTokenizer
 from paddle_seqpar.spec.config import load_config
 from paddle_seqpar.spec.errors import UsageError
 

@@ -40,7 +40,8 @@ def test_what_sets_each_family_apart():
 def test_the_merged_fields_describe_the_same_model(model_type):
     config = load_config({"model": {"model_type": model_type, "vocab_size": "300"}})
     assert load_config({"model": json.loads(json.dumps(config.hf_fields))}).architecture == config.architecture
-    assert (config.architecture.bos_token_id, config.architecture.eos_token_ids) == (None, (256,))  # for bytes
+    for_bytes = {"bert": (None, ()), "t5": (257, (256,))}.get(config.architecture.model_type, (None, (256,)))
+    assert (config.architecture.bos_token_id, config.architecture.eos_token_ids) == for_bytes
 
 
 def test_either_rotary_spelling_overrides_either(pretrained):

@@ -32,6 +32,7 @@ def config_here(**keys):
     degrees = {
         "tensor_model_parallel_size": comm.mp_group().nranks,
         "sep_parallel_size": comm.sep_group().nranks,
+        "pipeline_model_parallel_size": comm.pp_group().nranks,
         "sharding_parallel_size": comm.sharding_group().nranks,
     }
     usual = {"max_seq_len": 32, "chunk_size": 16, "learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}

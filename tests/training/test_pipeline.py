@@ -9,7 +9,7 @@ from paddle_seqpar.training import Engine, TrainStep
 from tests.models.families import BERT, CLASSIFIER, T5, bert_batch, classifier_batch, t5_batch
 from tests.ranks import on_ranks, run_on_ranks
 
-from .support import LLAMA, config_here, llama_engine, local_weights, token_batch
+from .support import LLAMA, config_here, local_weights, token_batch
 
 DEEP = LLAMA | {"num_hidden_layers": 5}
 
@@ -128,7 +128,7 @@ def test_what_a_pipeline_cannot_run_is_refused_on_every_stage():
     with pytest.raises(UsageError, match="stage 1 has the parameter same"):
         own_stages(["same"] * 4)
     with pytest.raises(UsageError, match="4 pipeline stages, but the model only 1 layers"):
-        llama_engine()
+        build_model({"model": LLAMA})
     engine = engine_of(DEEP)
     with pytest.raises(UsageError, match="one stage of a pipeline"):
         engine.model(**token_batch(0))

@@ -4,5 +4,6 @@ from .beams import beam_search
 from .decoder import DecoderStepper
 from .sampling import sample
 from .stepper import Stepper
+from .t5 import T5Stepper
 
-__all__ = ["DecoderStepper", "Stepper", "beam_search", "sample"]
+__all__ = ["DecoderStepper", "Stepper", "T5Stepper", "beam_search", "sample"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import paddle
@@ -10,35 +10,41 @@ from paddle import Tensor
 
 from ... import comm
 from ...attention.route import Route
-from ...kernels import device_kind, matmul, precise, widen
+from ...kernels import device_kind, matmul, narrow, precise, widen
 from ...sequence.layout import SequenceLayout
-from ...sequence.pieces import narrow
 from ...spec.masks import Span
-from ...spec.order import cut_into, default_chunk_size
-from ..decoder import Decoder
+from ...spec.order import cut_into, default_chunk_size, round_up
+from ..block import Block
+from ..context import Context, make_context
+from ..transformer import Transformer
 from .cache import KeyValueCache
 
 
 class DecoderStepper:
     """A `Stepper`. The model must be in evaluation mode."""
 
-    def __init__(self, model: Decoder) -> None:
+    def __init__(self, model: Transformer) -> None:
         self._model, self._length = model, 0
-        sep = comm.sep_group()
+        sep, blocks = comm.sep_group(), list(model.layers)
         self._chunk_size = model.settings.chunk_size or default_chunk_size(device_kind(), sep.nranks)
-        self._heads = model.layers[0].attention.heads
-        own_heads = self._heads.split(sep.nranks)[sep.rank]
-        self.caches = [KeyValueCache(own_heads, block.window, block.kernel) for block in model.layers]
+        self._heads, self._dtype = blocks[0].attention.heads, blocks[0].mlp_norm.weight.dtype
+        self._own_heads = self._heads.split(sep.nranks)[sep.rank]
+        self._blocks = [block for block in blocks if model.architecture.is_causal(block.index)]
+        self.caches = [self._new_cache(block) for block in self._blocks]
 
     @paddle.no_grad()
     def logits(self, tokens: np.ndarray) -> np.ndarray:
         for start, stop in cut_into(tokens.shape[1], self._chunk_size):
             hidden, layout = self._run_chunk(tokens[:, start:stop])
-        model, last = self._model, _last_token(hidden, layout)
-        columns = precise(matmul(model.head.norm(widen(last)), model.output_table, transpose_b=True))
-        whole = comm.all_gather(columns, layout.mp_group, axis=2)
-        # Ranks on unlike hardware could round differently, and then choose different tokens.
-        return comm.broadcast(whole, 0, layout.group).numpy()[:, 0, : model.architecture.vocab_size]
+        model, pp, vocab_size = self._model, comm.pp_group(), self._model.architecture.vocab_size
+        if model.is_last_stage:
+            features = model.head(widen(_last_token(hidden, layout)))
+            columns = precise(matmul(features, model.output_table, transpose_b=True))
+            # Ranks on unlike hardware could round differently, and then choose different tokens.
+            whole = comm.broadcast(comm.all_gather(columns, layout.mp_group, axis=2), 0, layout.group)
+        else:
+            whole = paddle.empty([len(tokens), 1, round_up(vocab_size, layout.mp_group.nranks)], paddle.float32)
+        return comm.broadcast(whole, pp.nranks - 1, pp).numpy()[:, 0, :vocab_size]
 
     def select(self, rows: Sequence[int]) -> None:
         for cache in self.caches:
@@ -46,17 +52,44 @@ class DecoderStepper:
 
     def _run_chunk(self, tokens: np.ndarray) -> tuple[Tensor, SequenceLayout]:
         """The last block's output for this rank's share of the tokens."""
-        rows, count = tokens.shape
+        model, (rows, count) = self._model, tokens.shape
         positions = np.tile(np.arange(self._length, self._length + count), (rows, 1))
-        context = self._model.prepare({"input_ids": tokens, "position_ids": positions})
+        context = make_context({"input_ids": tokens, "position_ids": positions}, model.architecture, self._chunk_size)
         self._length += count
-        route = Route(context.layout, self._heads, self._model.architecture.head_dim)
-        x = self._model.embedding(context)
-        for block, cache in zip(self._model.layers, self.caches):
-            tiles = route.to_heads(0, block.before(x, context.positions[0]), "qkv").wait()
-            (attended,) = route.to_tokens(0, [[cache.attend(*qkv)] for qkv in tiles], "q", rows, x.dtype).wait()
-            x = block.after(attended, x)
-        return x, context.layout
+        route, bias = self._route(context), self._bias(count)
+
+        def run_stage(x: Tensor) -> Tensor:
+            for block, cache in zip(self._blocks, self.caches):
+                x = model.embedding(context) if block.index == model.architecture.encoder_layers else x
+                x = self._run_block(block, cache, x, context, route, bias)
+            return x
+
+        return self._through_stages(run_stage, context), context.layout
+
+    def _run_block(
+        self, block: Block, cache: KeyValueCache, x: Tensor, context: Context, route: Route, bias: Tensor | None
+    ) -> Tensor:
+        tiles = route.to_heads(0, block.before(x, context.positions[0]), "qkv").wait()
+        attended = [[cache.attend(q, k, v, bias)] for q, k, v in tiles]
+        return block.after(route.to_tokens(0, attended, "q", x.shape[0], x.dtype).wait()[0], x)
+
+    def _through_stages(self, run_stage: Callable[[Tensor], Tensor], context: Context) -> Tensor:
+        """Each pipeline stage in turn works on the hidden states of the one before. All get the last one's."""
+        pp, shape = comm.pp_group(), [context.batch_size, context.layout.local_length]
+        x = paddle.empty([*shape, self._model.architecture.hidden_size], self._dtype)
+        for stage in range(pp.nranks):
+            x = comm.broadcast(run_stage(x) if stage == pp.rank else x, stage, pp)
+        return x
+
+    def _bias(self, tokens: int) -> Tensor | None:
+        """What `KeyValueCache.attend` adds to the scores of that many newest tokens."""
+        return None
+
+    def _new_cache(self, block: Block) -> KeyValueCache:
+        return KeyValueCache(self._own_heads, block.window, block.kernel, block.scale)
+
+    def _route(self, context: Context) -> Route:
+        return Route(context.layout, self._heads, self._model.architecture.head_dim)
 
 
 def _last_token(x: Tensor, layout: SequenceLayout) -> Tensor:
