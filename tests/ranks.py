@@ -23,7 +23,7 @@ from contextlib import ExitStack
 import pytest
 
 from paddle_seqpar.comm import init_fleet
-from paddle_seqpar.comm.workarounds.gloo_groups import reserved_port
+from paddle_seqpar.spec.ports import reserved_port
 
 from .pool import Pool, in_rank, rank_environment
 

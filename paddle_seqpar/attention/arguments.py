@@ -14,26 +14,26 @@ from paddle import Tensor
 
 from ..kernels import upload
 from ..sequence.host import on_host
-from ..sequence.layout import SequenceLayout, positive_int
+from ..sequence.layout import SequenceLayout, check_group, positive_int
 from ..spec.errors import UsageError
+from ..spec.heads import MAX_HEAD_DIM
 from ..spec.masks import Documents
 
-LARGEST_HEAD_DIM = 256
 _DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
 
 
 def check_layout(layout: Any, argument: str) -> SequenceLayout:
     if not isinstance(layout, SequenceLayout):
         raise UsageError(f"{argument} must be a SequenceLayout, got {type(layout).__name__}")
-    layout.check_group()
+    check_group(layout)
     return layout
 
 
 def check_heads(query_heads: int, kv_heads: int, head_dim: int) -> None:
     if not 0 < kv_heads <= query_heads or query_heads % kv_heads:
         raise UsageError(f"q has {query_heads} heads and k has {kv_heads}; q's must be a multiple of k's")
-    if not 0 < head_dim <= LARGEST_HEAD_DIM:
-        raise UsageError(f"q has a head dimension of {head_dim}; the limit is {LARGEST_HEAD_DIM}")
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise UsageError(f"q has a head dimension of {head_dim}; the limit is {MAX_HEAD_DIM}")
 
 
 def check_qkv(tensors: Sequence[Any], prefix: str = "") -> None:

@@ -13,7 +13,8 @@ from paddle import Tensor
 
 from .. import comm
 from ..comm import Group, Pending
-from ..sequence.pieces import add, concat, narrow, resized
+from ..kernels import narrow
+from ..sequence.pieces import add, concat, resized
 from ..spec.masks import Span
 from ..spec.order import end_to_end
 

@@ -13,9 +13,9 @@ import paddle
 from paddle import Tensor
 
 from ..comm import Pending
-from ..kernels import cast
+from ..kernels import cast, narrow
 from ..offload import Store, open_store
-from ..sequence.pieces import Assembly, narrow
+from ..sequence.pieces import Assembly
 from ..spec.errors import UsageError
 from ..spec.schedule import Chunk, Step, Tile, make_schedule
 from ..streaming.job import Job

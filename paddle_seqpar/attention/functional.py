@@ -10,13 +10,12 @@ import paddle
 from paddle import Tensor
 
 from .. import comm
-from ..kernels import cast
+from ..kernels import autocast_dtype, cast
 from ..offload import open_store
-from ..sequence.layout import SequenceLayout
+from ..sequence.layout import SequenceLayout, check_axis, check_order
 from ..spec.errors import UsageError
 from ..spec.heads import Heads
 from ..spec.masks import Mask
-from ..streaming.conditions import autocast_dtype
 from ..streaming.operands import Cut
 from .arguments import check_bias, check_layout, check_options, check_qkv, digest, documents_from, one_document
 from .fpdt import Offload, attend
@@ -75,8 +74,8 @@ def fpdt_attention(
             raise UsageError(f"kv_layout is on ranks {keys.group.ranks}, but must be on layout's, {layout.group.ranks}")
         if layout.mp_group.nranks * keys.mp_group.nranks > 1:
             raise UsageError("q, k and v hold all of a sep rank's tokens, so make their layout without mp_group")
-        layout.check_axis(q, 1, layout.local_length, "q")
-        keys.check_axis(k, 1, keys.local_length, "k")
+        check_axis(layout, q, 1, layout.local_length, "q")
+        check_axis(keys, k, 1, keys.local_length, "k")
         batch, _, heads, head_dim = q.shape
         check_bias(bias, heads, layout, keys)
         ours = documents_from(document_ids, batch, layout)
@@ -128,7 +127,7 @@ def attend_as_agreed(
         first = problem.streams[0].operands[0]
         facts.update(mp_facts, heads=problem.heads, head_dim=problem.head_dim, dtype=first.dtype)
     for stream in problem.streams:
-        stream.layout.check_order()
+        check_order(stream.layout)
     if joint is None:
         return attend(problem, functions, offload, recompute)[0]
     out, shared_out = attend(joint.problem, functions, offload, recompute)

@@ -9,8 +9,8 @@ from typing import Any
 from paddle import Tensor
 
 from ..comm import Group
-from ..sequence.layout import SequenceLayout, positive_int
-from ..sequence.pieces import narrow
+from ..kernels import narrow
+from ..sequence.layout import SequenceLayout, check_axis, positive_int
 from ..spec.errors import UsageError
 from ..spec.masks import Mask
 from ..streaming.operands import operands_beside
@@ -104,7 +104,7 @@ class FPDTAttention(HeadProjections):
                 raise UsageError("extra arguments go to project=, which this layer lacks; pass document_ids by name")
             is_flat = isinstance(x, Tensor) and x.ndim == 2 and x.shape[0] % layout.local_length == 0
             tokens = x.reshape([-1, layout.local_length, x.shape[-1]]) if is_flat else x
-            layout.check_axis(tokens, 1, layout.local_length, "x")
+            check_axis(layout, tokens, 1, layout.local_length, "x")
             if list(tokens.shape[2:]) != [self.hidden_size] or not tokens.is_floating_point():
                 raise UsageError(f"x must be floats [batch, tokens, {self.hidden_size}], got {x.dtype} {list(x.shape)}")
             batch = tokens.shape[0]

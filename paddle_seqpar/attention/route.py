@@ -8,9 +8,9 @@ import paddle
 from paddle import Tensor
 
 from ..comm import Pending
-from ..kernels import cast
+from ..kernels import cast, narrow
 from ..sequence.layout import SequenceLayout
-from ..sequence.pieces import concat, narrow, pad_to
+from ..sequence.pieces import concat, pad_to
 from ..spec.heads import Heads
 from ..spec.order import end_to_end
 from .exchange import Blocks, Deal, join, start_exchange

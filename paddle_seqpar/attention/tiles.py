@@ -8,8 +8,7 @@ from itertools import pairwise
 import paddle
 from paddle import Tensor
 
-from ..kernels import Block, Gradients, State, accumulator_dtype, attention_kernel, cast
-from ..sequence.pieces import narrow
+from ..kernels import Block, Gradients, State, accumulator_dtype, attention_kernel, cast, narrow
 from ..spec.heads import Heads
 from ..spec.masks import Span
 from ..spec.schedule import Row, Schedule, Tile, pairs_of

@@ -16,8 +16,8 @@ from .. import comm
 from ..comm import Group, Pending
 from ..kernels import cast, upload, widen
 from ..offload import DeviceStore
-from ..sequence.layout import Move
 from ..sequence.pieces import resized
+from ..sequence.sums import Move
 from ..spec.errors import UsageError
 from ..spec.heads import Heads
 from ..spec.order import end_to_end

@@ -8,10 +8,10 @@ from typing import Any
 from paddle import Tensor
 
 from ..attention.fpdt import Offload
-from ..kernels import device_kind
+from ..kernels import device_kind, narrow
 from ..offload import Store, open_store
 from ..sequence.layout import positive_int
-from ..sequence.pieces import Assembly, narrow
+from ..sequence.pieces import Assembly
 from ..spec.errors import UsageError
 from ..spec.masks import Span
 from ..spec.order import cut_into, default_piece_size

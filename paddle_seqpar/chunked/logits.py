@@ -11,12 +11,11 @@ from paddle.autograd import PyLayer
 
 from .. import comm
 from ..comm import Group
-from ..kernels import accumulator_dtype, add_matmul, cast, matmul, precise, widen
-from ..sequence.pieces import Assembly, add, narrow
+from ..kernels import accumulator_dtype, add_matmul, cast, matmul, narrow, precise, widen, without_amp
+from ..sequence.pieces import Assembly, add
 from ..sequence.vocab import logits_grad, token_losses
 from ..spec.masks import Span
 from ..spec.order import cut_into
-from ..streaming.conditions import autocast_level
 from ..streaming.stand_ins import hand_over
 
 # Gradients are made before the loss scale is known, and float16 would flush the small ones to zero without this.
@@ -113,7 +112,7 @@ class SummedLoss(PyLayer):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         (head, sums, hidden, parameters), ctx.kept = ctx.kept, None
-        with autocast_level():
+        with without_amp():
             return head.gradients(sums, grad, hidden, parameters)
 
 
@@ -127,6 +126,6 @@ class TokenLosses(PyLayer):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         (head, dtype, wanted, tensors), ctx.kept = ctx.kept, None
-        with autocast_level():
+        with without_amp():
             sums = head.sweep(tensors, dtype, wanted, grad)
             return head.gradients(sums, 1.0, (tensors[0].shape, tensors[0].dtype), tensors[1:])

@@ -11,14 +11,14 @@ from paddle import Tensor
 
 from .. import comm
 from ..comm import Group
-from ..kernels import accumulator_dtype, device_kind
+from ..kernels import accumulator_dtype, autocast_dtype, device_kind, without_amp
 from ..sequence.host import on_device
-from ..sequence.layout import SequenceLayout, cut_by, mean_over_ranks, positive_int, sum_over_ranks
+from ..sequence.layout import SequenceLayout, check_axis, cut_by, positive_int
 from ..sequence.ops import ScatterOp
 from ..sequence.pieces import resized
+from ..sequence.sums import mean_over_ranks, sum_over_ranks
 from ..spec.errors import UsageError
 from ..spec.order import default_loss_tokens
-from ..streaming.conditions import autocast_dtype, autocast_level
 from .logits import Head, SummedLoss, TokenLosses
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -101,7 +101,7 @@ def chunked_cross_entropy(
     def own(per_token: Tensor) -> Tensor:
         return ScatterOp.apply(per_token, 0, mp_group).reshape(labels.shape) if gathers else per_token
 
-    with autocast_level():
+    with without_amp():
         loss = layer.apply(head, compute_dtype, wanted, hidden, weight, *([] if bias is None else [bias]))
         if reduction == "none":
             loss = own(loss)
@@ -115,7 +115,7 @@ def chunked_cross_entropy(
 def _real_tokens(labels: Tensor, layout: SequenceLayout, axis: int) -> Tensor:
     if labels.ndim == 1 and labels.shape[0] % layout.local_length == 0:
         return layout.valid.tile([labels.shape[0] // layout.local_length])
-    layout.check_axis(labels, axis, layout.local_length, "labels")
+    check_axis(layout, labels, axis, layout.local_length, "labels")
     return layout.valid.reshape(resized([1] * labels.ndim, axis, -1))
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -12,6 +11,7 @@ from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 
+from ..spec.ports import reserved_port
 from .ranks import threads_per_rank
 from .worker import die_with_parent
 
@@ -41,13 +41,10 @@ def started(folder: Path, ranks: int) -> Iterator[subprocess.Popen[bytes]]:
     """The launcher's process, or the only rank's. Leaving the block ends it, and its ranks with it."""
     script = folder / "rank.py"
     script.write_text(_SCRIPT.format(path=sys.path))
-    with socket.socket() as reservation, (folder / LAUNCHER_LOG).open("wb") as output:
-        # While this socket is bound, the system gives its port to no other run, yet rank 0 can listen on it.
-        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind(("127.0.0.1", 0))
+    with reserved_port() as port, (folder / LAUNCHER_LOG).open("wb") as output:
         launcher = [
             *("-m", "paddle.distributed.launch", "--nproc_per_node", str(ranks), "--log_dir", str(folder)),
-            *("--host", "127.0.0.1", "--ips", "127.0.0.1", "--start_port", str(reservation.getsockname()[1])),
+            *("--host", "127.0.0.1", "--ips", "127.0.0.1", "--start_port", str(port)),
             *("--enable_gpu_log", "false"),
         ]
         with subprocess.Popen(

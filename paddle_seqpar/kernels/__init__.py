@@ -1,12 +1,14 @@
 """Every op that depends on the device; above all, attention on one block."""
 
 from .activations import activate, gated
+from .autocast import Autocast, autocast_dtype, without_amp
 from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
+from .copies import narrow, write_span
 from .device import default_generator, device_kind, has_bfloat16, peak_memory_bytes, synchronize, upload
 from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
 from .matmuls import add_matmul, fused_linear_supported, linear, matmul, weight_grad
 from .norms import layer_norm, rms_norm
-from .precision import cast, precise, widen, without_amp
+from .precision import cast, precise, widen
 from .rotation import rotate
 from .softmax import row_logsumexp, softmax_grad
 from .tuning import tune_process
@@ -15,6 +17,7 @@ from .verify import kernel_tolerance, relative_error, verify_kernel
 __all__ = [
     "KERNEL_NAMES",
     "AttentionKernel",
+    "Autocast",
     "Block",
     "Gradients",
     "State",
@@ -22,6 +25,7 @@ __all__ = [
     "activate",
     "add_matmul",
     "attention_kernel",
+    "autocast_dtype",
     "cast",
     "default_generator",
     "device_kind",
@@ -33,6 +37,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "matmul",
+    "narrow",
     "peak_memory_bytes",
     "precise",
     "relative_error",
@@ -47,4 +52,5 @@ __all__ = [
     "weight_grad",
     "widen",
     "without_amp",
+    "write_span",
 ]

@@ -9,8 +9,9 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from ..spec.errors import UsageError
+from .autocast import without_amp
 from .native import tokenwise as native
-from .precision import cast, widen, without_amp
+from .precision import cast, widen
 
 
 class _Activation(NamedTuple):

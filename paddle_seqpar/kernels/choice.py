@@ -9,11 +9,11 @@ from functools import cache
 import paddle
 
 from ..spec.errors import UsageError
+from ..spec.heads import MAX_HEAD_DIM
 from . import cuda, native
 from .device import device_kind
 from .fast_paths import KERNEL_VARIABLE
 from .interface import AttentionKernel
-from .native.attention import MAX_HEAD_DIM
 from .portable import PortableKernel
 
 KERNEL_NAMES = ("cuda", "native", "portable")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor, _C_ops
 
+from .autocast import without_amp
 from .device import has_cuda_op
 from .fast_paths import blas_product, blas_takes
 from .interface import accumulator_dtype
-from .precision import HALF_DTYPES, cast, widen, without_amp
+from .precision import HALF_DTYPES, cast, widen
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:

@@ -10,12 +10,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from .autocast import without_amp
 from .device import device_kind, upload
 from .dropout import Dropout
 from .head_groups import HeadGroups
 from .interface import Block, Gradients, KeyValue, State
 from .merge import merge
-from .precision import cast, precise, without_amp
+from .precision import cast, precise
 from .softmax import finite_shift
 
 # Scores in one tile: few enough for a CPU's cache, and enough to hide an accelerator's launch costs.

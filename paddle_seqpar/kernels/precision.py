@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 import paddle
 from paddle import Tensor
-from paddle.base import core
 
 from .device import device_kind
 from .interface import accumulator_dtype
@@ -27,9 +24,3 @@ def widen(x: Tensor) -> Tensor:
 def precise(x: Tensor) -> Tensor:
     """x in float32 on any device, unless it is float64."""
     return cast(x, accumulator_dtype(x))
-
-
-def without_amp() -> AbstractContextManager[object]:
-    """Keep a caller's `auto_cast` from rounding what must stay float32."""
-    amp_is_off = core._get_amp_attrs()._amp_level == core.AmpLevel.O0
-    return nullcontext() if amp_is_off else paddle.amp.auto_cast(enable=False)  # auto_cast itself is slow to enter

@@ -8,9 +8,10 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
+from .autocast import without_amp
 from .device import has_cuda_op
 from .native import tokenwise as native
-from .precision import cast, precise, widen, without_amp
+from .precision import cast, precise, widen
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor, _C_ops
 
+from .autocast import without_amp
 from .interface import accumulator_dtype
 from .native import tokenwise as native
-from .precision import cast, precise, widen, without_amp
+from .precision import cast, precise, widen
 
 
 def finite_shift(largest: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from ..spec.errors import UsageError
 from ..spec.masks import PADDING, Documents
 from .conventions import warn_of_shifted_labels
 from .host import host_tensor, on_host
-from .layout import SequenceLayout
+from .layout import SequenceLayout, check_group, claim
 from .row_indices import ROW_INDICES, document_ids_from_row_indices
 
 IGNORED_LABEL = -100
@@ -41,7 +41,7 @@ def shard_batch(
     """
     sep, mp = (layout.group, layout.mp_group) if check_ranks else (comm.solo_group(), comm.solo_group())
     with comm.agreement(mp, "shard_batch") as mp_facts, comm.agreement(sep, "shard_batch") as facts:
-        layout.check_group()
+        check_group(layout)
         per_token = _per_token_entries(batch, layout.seq_len)
         shape = (next(iter(per_token.values())).shape[0], layout.seq_len)
         for name in per_token.keys() & _KNOWN_NAMES:
@@ -62,7 +62,7 @@ def shard_batch(
             sharded[name] = layout.shard(value, grad_scale="down")
         else:
             fill = IGNORED_LABEL if name == "labels" else 0
-            sharded[name] = layout.claim(upload(take_places(value, layout.places, fill)))
+            sharded[name] = claim(layout, upload(take_places(value, layout.places, fill)))
     sharded["document_ids"] = None if ids is None else host_tensor(documents.ids)
     return sharded
 

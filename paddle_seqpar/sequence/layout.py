@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer
 
 from .. import comm
 from ..comm import Group
-from ..kernels import cast, device_kind, precise, upload, widen
+from ..kernels import cast, device_kind, narrow, precise, upload, widen
 from ..spec.errors import UsageError
 from ..spec.masks import Span
 from ..spec.order import ORDERS, TokenOrder, default_chunk_size, end_to_end
 from .conventions import warn_of_broadcast_inputs, warn_of_foreign_slices, warn_of_repeated_gradient
 from .host import on_device
-from .pieces import concat, narrow, resized, view
+from .pieces import concat, resized
+from .sums import Move, mean_over_ranks
 
 
 def positive_int(value: Any, argument: str) -> int:
@@ -94,18 +94,12 @@ class SequenceLayout:
         parameters.
         """
         x = on_device(x, "x")
-        self.check_group()
-        self.check_axis(x, axis, self.seq_len, "x")
+        check_group(self)
+        check_axis(self, x, axis, self.seq_len, "x")
         if grad_scale is None and self._follows_fleet:
             warn_of_repeated_gradient(x, self.group)
         local = self._move(x, axis, grad_scale, partial(self._take, fill=fill), self._collect)
-        return local if local is x else self.claim(local, axis)
-
-    def claim(self, local: Tensor, axis: int = 1) -> Tensor:
-        """Note that this layout cut the tensor, so that a loss given it as labels knows its padding and its ranks."""
-        self._order_is_certain = True
-        local._cut_by = self, axis % local.ndim
-        return local
+        return local if local is x else claim(self, local, axis)
 
     def gather(self, x: Any, axis: int = 1, grad_scale: str | None = None) -> Tensor:
         """The whole sequence on every rank, without padding: `local_length` -> `seq_len` along the axis.
@@ -114,7 +108,7 @@ class SequenceLayout:
         """
         with comm.agreement(self.group, "SequenceLayout.gather") as facts:
             x = on_device(x, "x")
-            self.check_axis(x, axis, self.local_length, "x")
+            check_axis(self, x, axis, self.local_length, "x")
             facts.update(layout=self, shape=list(x.shape), dtype=x.dtype)
         return self._move(x, axis, grad_scale, self._collect, self._take)
 
@@ -130,7 +124,7 @@ class SequenceLayout:
             if values.ndim == 1 and values.size and values.shape[0] % self.local_length == 0:
                 values, axis = values.reshape([-1, self.local_length]), 1
                 mask = mask.reshape(values.shape) if mask is not None and mask.size == values.size else mask
-            self.check_axis(values, axis, self.local_length, "per_token")
+            check_axis(self, values, axis, self.local_length, "per_token")
             values, along_tokens = precise(values), resized([1] * values.ndim, axis, self.local_length)
             weights = self.valid.astype(values.dtype).reshape(along_tokens)
             if mask is not None:
@@ -138,25 +132,6 @@ class SequenceLayout:
         weights = weights.detach().expand(values.shape)
         total = (paddle.where(weights != 0, values, paddle.zeros_like(values)) * weights).sum()
         return mean_over_ranks(total, weights.sum(), self.group, self.mp_group)
-
-    def check_group(self) -> None:
-        if self._follows_fleet and comm.sep_group().ranks != self.group.ranks:
-            raise UsageError("this layout was made before fleet started, so it spans one rank; make it afterwards")
-
-    def check_order(self) -> None:
-        """Warn if the tokens that come with this layout were probably cut in another way."""
-        if not self._order_is_certain:
-            warn_of_foreign_slices(self.token_order)
-
-    def check_axis(self, x: Tensor, axis: int, length: int, argument: str) -> None:
-        """Refuse an x that does not have `length` tokens along the axis."""
-        if not isinstance(x, Tensor):
-            raise UsageError(f"{argument} must be a paddle.Tensor, got {type(x).__name__}")
-        if not -x.ndim <= axis < x.ndim or x.shape[axis] != length:
-            raise UsageError(
-                f"{argument} has shape {list(x.shape)}, but needs {length} tokens along axis {axis}: this layout has "
-                f"{self.seq_len} in the whole sequence and {self.local_length} on each rank"
-            )
 
     def _move(
         self, x: Tensor, axis: int, grad_scale: str | None, there: Callable[..., Tensor], back: Callable[..., Tensor]
@@ -199,6 +174,35 @@ class SequenceLayout:
         return concat([narrow(gathered, axis, sources[span]) for span in sorted(sources)], axis)
 
 
+def check_group(layout: SequenceLayout) -> None:
+    if layout._follows_fleet and comm.sep_group().ranks != layout.group.ranks:
+        raise UsageError("this layout was made before fleet started, so it spans one rank; make it afterwards")
+
+
+def check_order(layout: SequenceLayout) -> None:
+    """Warn if the tokens that come with the layout were probably cut in another way."""
+    if not layout._order_is_certain:
+        warn_of_foreign_slices(layout.token_order)
+
+
+def check_axis(layout: SequenceLayout, x: Tensor, axis: int, length: int, argument: str) -> None:
+    """Refuse an x that does not have `length` tokens along the axis."""
+    if not isinstance(x, Tensor):
+        raise UsageError(f"{argument} must be a paddle.Tensor, got {type(x).__name__}")
+    if not -x.ndim <= axis < x.ndim or x.shape[axis] != length:
+        raise UsageError(
+            f"{argument} has shape {list(x.shape)}, but needs {length} tokens along axis {axis}: this layout has "
+            f"{layout.seq_len} in the whole sequence and {layout.local_length} on each rank"
+        )
+
+
+def claim(layout: SequenceLayout, local: Tensor, axis: int = 1) -> Tensor:
+    """Note that the layout cut the tensor, so that a loss given it as labels knows its padding and its ranks."""
+    layout._order_is_certain = True
+    local._cut_by = layout, axis % local.ndim
+    return local
+
+
 def cut_by(tensor: Any) -> tuple[SequenceLayout | None, int]:
     """The layout that made this very tensor, if one did, and the axis of its tokens."""
     return getattr(tensor, "_cut_by", (None, 1))
@@ -212,35 +216,3 @@ def _mask_shape(mask: Tensor, values: Tensor, along_tokens: list[int]) -> list[i
         advice = "could be by sample or by token; give it both axes" if fits else "must have this rank's tokens too"
         raise UsageError(f"mask of shape {list(mask.shape)}, beside per_token of {list(values.shape)}, {advice}")
     return list(fits[0])
-
-
-class Move(PyLayer):
-    """`Move.apply(x, forward, backward)`: a linear map, given as itself and its adjoint."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> Tensor:
-        ctx.backward_move = backward
-        return view(forward(x.detach()))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return ctx.backward_move(grad)
-
-
-def sum_over_ranks(share: Tensor, *groups: Group) -> Tensor:
-    """The sum of every rank's share, with the gradient of this rank's own: fleet adds the ranks' gradients."""
-
-    def total(x: Tensor) -> Tensor:
-        x = x.clone()
-        for group in groups:
-            comm.all_reduce(x, group)
-        return x
-
-    return Move.apply(share, total, lambda grad: grad)
-
-
-def mean_over_ranks(total: Tensor, count: Tensor, *groups: Group) -> Tensor:
-    """All ranks' totals over all ranks' counts, never a mean of means; 0 if nothing counts."""
-    sums = sum_over_ranks(paddle.stack([total, cast(count, total.dtype)]), *groups)
-    count = sums[1].detach()
-    return sums[0] / paddle.where(count == 0, paddle.ones_like(count), count)

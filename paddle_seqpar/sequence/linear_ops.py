@@ -6,11 +6,10 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
-from paddle.base import core
 
 from .. import comm, kernels
 from ..comm import Group
-from ..kernels import cast
+from ..kernels import autocast_dtype, cast
 from ..spec.errors import UsageError
 from .pieces import add
 
@@ -142,18 +141,10 @@ def _remember(ctx: Any, x: Tensor, parameters: Sequence[Any], group: Group, axis
     ctx.group, ctx.axis, ctx.input_dtype, ctx.input_trains = group, axis, x.dtype, not x.stop_gradient
     ctx.parameters = parameters  # not saved tensors: recompute would hand back copies that lack main_grad
     ctx.trains = [parameter is not None and not parameter.stop_gradient for parameter in parameters]
-    ctx.autocast = None if x.dtype == paddle.float64 else _autocast_dtype()
+    ctx.autocast = None if x.dtype == paddle.float64 else autocast_dtype()
     x = _operand(ctx, x)
     ctx.save_for_backward(x)
     return x
-
-
-def _autocast_dtype() -> paddle.dtype | None:
-    """The dtype in which the caller's auto_cast runs a matmul, if it changes it."""
-    tracer = paddle.framework._dygraph_tracer()
-    if tracer._amp_level == core.AmpLevel.O0 or "matmul_v2" in tracer._get_amp_op_list()[1]:
-        return None
-    return getattr(paddle, tracer._amp_dtype)
 
 
 def _operand(ctx: Any, x: Any) -> Any:

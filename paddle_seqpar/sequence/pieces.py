@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ..kernels import cast, widen
-from ..kernels.copies import narrow, write_span
+from ..kernels import cast, narrow, widen, write_span
 from ..spec.masks import Span
 
 

@@ -20,10 +20,10 @@ from .config_types import brief, canonical_keys, validate
 from .errors import UsageError
 from .families import FAMILIES
 from .family import Family
+from .heads import MAX_HEAD_DIM
 
 BYTE_EOS_ID = 256
 BYTE_PAD_ID = 257
-MAX_HEAD_DIM = 256
 
 
 class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):

@@ -5,54 +5,14 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core, framework
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from ..comm import world_group
-from ..kernels import default_generator
+from ..kernels import Autocast, default_generator
 from ..spec.seeds import derive_seed
-
-
-def autocast_dtype() -> paddle.dtype | None:
-    """The dtype that `paddle.amp.auto_cast` gives matmuls here, if it is on."""
-    tracer = framework._dygraph_tracer()
-    return None if tracer._amp_level == core.AmpLevel.O0 else getattr(paddle, tracer._amp_dtype)
-
-
-@contextmanager
-def autocast_level(level: Any = core.AmpLevel.O0) -> Iterator[None]:
-    """Switch autocast alone, off by default. `auto_cast` itself would also add gradient hooks."""
-    tracer = framework._dygraph_tracer()
-    outer, tracer._amp_level = tracer._amp_level, level
-    try:
-        yield
-    finally:
-        tracer._amp_level = outer
-
-
-class _Autocast:
-    def __init__(self) -> None:
-        tracer = framework._dygraph_tracer()
-        self._level, self._dtype, self._lists = tracer._amp_level, tracer._amp_dtype, tracer._get_amp_op_list()
-
-    @contextmanager
-    def restored(self) -> Iterator[None]:
-        outer = _Autocast()
-        self._set_rules()
-        try:
-            with autocast_level(self._level):
-                yield
-        finally:
-            outer._set_rules()
-
-    def _set_rules(self) -> None:
-        tracer = framework._dygraph_tracer()
-        tracer._amp_dtype = self._dtype
-        tracer._set_amp_op_list(*self._lists)
 
 
 class _Generators:
@@ -86,7 +46,7 @@ class Conditions:
 
     def __init__(self, local: bool = True) -> None:
         self._local = local
-        self._autocast = _Autocast()
+        self._autocast = Autocast()
         self._seed = _fingerprint()
         self.drew = False
         self._starts: dict[tuple[str, int], _Generators] = {}

@@ -13,9 +13,10 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.nn import Layer
 
+from ..kernels import without_amp
 from ..offload import Store
 from ..sequence.pieces import view
-from .conditions import Conditions, autocast_level
+from .conditions import Conditions
 from .operands import Cut, Operand, as_leaf
 from .stand_ins import StandIns, layers_of
 
@@ -50,7 +51,7 @@ class Job(ABC):
         """Send the outputs' gradients back into the operands and stand-ins."""
 
     def run(self) -> list[Tensor]:
-        with autocast_level():
+        with without_amp():
             if not self.differentiable:
                 with paddle.no_grad():
                     return self._run_forward()
@@ -71,7 +72,7 @@ class Job(ABC):
 
     def _run_backward(self, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
         self.stand_ins.begin_backward()
-        with autocast_level():
+        with without_amp():
             self.backward(grads)
             cuts = [cut.take_grad() for cut in self._cuts if cut.needs_grad]
             return (*cuts, *self.stand_ins.gradients(), *[None] * self._opaque)

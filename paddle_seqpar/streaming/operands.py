@@ -8,9 +8,9 @@ from typing import TypeAlias
 import paddle
 from paddle import Tensor
 
-from ..kernels import cast
+from ..kernels import cast, narrow
 from ..offload import Store, Ticket
-from ..sequence.pieces import Assembly, narrow
+from ..sequence.pieces import Assembly
 from ..spec.errors import UsageError
 from ..spec.masks import Span
 

@@ -11,7 +11,9 @@ import paddle
 from paddle import Tensor
 
 from .. import comm
+from ..sequence.pieces import concat, pad_to
 from ..spec.masks import Span
+from ..spec.order import end_to_end
 from .precision import drop_gradient, gradient_of
 
 BUCKET_ELEMENTS = 2**22
@@ -46,9 +48,12 @@ def scatter_gradients(parameters: Sequence[Tensor], group: comm.Group) -> list[T
     shares = []
     for bucket in _buckets(parameters):
         lengths = [_rows_each(p, group) * (p.size // row_count(p)) for p in bucket]
-        parts = [_padded(gradient_of(p), n * group.nranks).reshape([group.nranks, n]) for p, n in zip(bucket, lengths)]
-        summed = comm.reduce_scatter(_joined(parts, axis=1), group).flatten()
-        for parameter, span in zip(bucket, _spans(lengths)):
+        parts = [
+            pad_to(gradient_of(p).flatten(), 0, n * group.nranks).reshape([group.nranks, n])
+            for p, n in zip(bucket, lengths)
+        ]
+        summed = comm.reduce_scatter(concat(parts, axis=1), group).flatten()
+        for parameter, span in zip(bucket, end_to_end(lengths)):
             shares.append(view_rows(summed, span).reshape([-1, *parameter.shape[1:]]))
             drop_gradient(parameter)
     return shares
@@ -61,8 +66,8 @@ def gather_weights(parameters: Sequence[Tensor], group: comm.Group) -> None:
     for bucket in _buckets(parameters):
         lengths = [_rows_each(p, group) * (p.size // row_count(p)) for p in bucket]
         parts = [_own_part(p, group, n) for p, n in zip(bucket, lengths)]
-        gathered = comm.all_gather(_joined(parts, axis=0), group).reshape([group.nranks, -1])
-        for parameter, span in zip(bucket, _spans(lengths)):
+        gathered = comm.all_gather(concat(parts, axis=0), group).reshape([group.nranks, -1])
+        for parameter, span in zip(bucket, end_to_end(lengths)):
             flat = gathered[:, span.start : span.stop].contiguous().flatten()
             paddle.assign(view_rows(flat, Span(0, parameter.size)).reshape(parameter.shape), parameter)
 
@@ -75,7 +80,7 @@ def sum_in_place(tensors: Sequence[Tensor], group: comm.Group) -> None:
             comm.all_reduce(bucket[0], group)
             continue
         summed = comm.all_reduce(paddle.concat([tensor.flatten() for tensor in bucket]), group)
-        for tensor, span in zip(bucket, _spans([tensor.size for tensor in bucket])):
+        for tensor, span in zip(bucket, end_to_end([tensor.size for tensor in bucket])):
             paddle.assign(view_rows(summed, span).reshape(tensor.shape), tensor)
 
 
@@ -85,23 +90,9 @@ def _rows_each(tensor: Tensor, group: comm.Group) -> int:
 
 def _own_part(parameter: Tensor, group: comm.Group, length: int) -> Tensor:
     rows = share_of(parameter, group)
-    return _padded(view_rows(parameter, rows), length) if rows.size else paddle.zeros([length], parameter.dtype)
-
-
-def _padded(tensor: Tensor, length: int) -> Tensor:
-    flat = tensor.flatten()
-    return flat if flat.size == length else paddle.concat([flat, paddle.zeros([length - flat.size], flat.dtype)])
-
-
-def _joined(parts: list[Tensor], axis: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else paddle.concat(parts, axis)
-
-
-def _spans(lengths: list[int]) -> Iterator[Span]:
-    start = 0
-    for length in lengths:
-        yield Span(start, start + length)
-        start += length
+    if not rows.size:
+        return paddle.zeros([length], parameter.dtype)
+    return pad_to(view_rows(parameter, rows).flatten(), 0, length)
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

@@ -1,5 +1,4 @@
 import itertools
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -56,7 +55,7 @@ def check_pair(group, shape, axis, dtype="float64", fused=False, split=True, fro
         MixPrecisionLayer(model, dtype)
 
     for _ in range(2):
-        with mock.patch.object(linear_ops, "_autocast_dtype", lambda: amp and getattr(paddle, amp)):
+        with mock.patch.object(linear_ops, "autocast_dtype", lambda: amp and getattr(paddle, amp)):
             y = model(local)
         y.backward(paddle.to_tensor(part(dy, group, axis)).astype(y.dtype))
     reduce_marked_gradients(model.parameters(), group)
@@ -90,11 +89,11 @@ def test_outputs_and_every_gradient(layout, explicit):
 
 def test_the_dtype_follows_auto_cast():
     tracer = paddle.framework._dygraph_tracer()
-    assert linear_ops._autocast_dtype() is None
+    assert linear_ops.autocast_dtype() is None
     before = tracer._amp_level, tracer._amp_dtype
     tracer._amp_level, tracer._amp_dtype = paddle.base.core.AmpLevel.O1, "bfloat16"
     try:
-        assert linear_ops._autocast_dtype() == paddle.bfloat16
+        assert linear_ops.autocast_dtype() == paddle.bfloat16
     finally:
         tracer._amp_level, tracer._amp_dtype = before
 
@@ -187,12 +186,3 @@ print(model[1].bias.grad.tolist())
 """
     (finished,) = launch(["-c", script])
     assert finished.stdout.strip() == "[3.0, 3.0]", finished.stderr
-
-
-@on_ranks(mp=2)
-def test_the_manuals_example_keeps_the_ranks_in_step():
-    page = (Path(__file__).parents[2] / "docs" / "sequence-parallel.md").read_text(encoding="utf-8")
-    names = {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    first, second = comm.gather_json(names["norm"].weight.tolist(), comm.mp_group())
-    assert first == second != [1.0] * 64

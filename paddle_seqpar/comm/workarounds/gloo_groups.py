@@ -13,6 +13,7 @@ from paddle.base import core
 from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
+from ...spec.ports import reserved_port
 from . import gloo_timeout
 from .chatter import quiet_stores
 
@@ -20,15 +21,6 @@ _FIRST_PAIR_ID = 1 << 30  # far above the ids that Paddle counts out
 _stock_process_group = collective._new_process_group_impl
 _stores: list[Any] = []  # a store's server must outlive the slowest member's connecting
 _pairs: dict[int, Any] = {}
-
-
-@contextmanager
-def reserved_port() -> Iterator[int]:
-    """A free port that the system gives to no one else meanwhile, but on which a Paddle store can still listen."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
 
 
 @contextmanager

@@ -9,11 +9,12 @@ from paddle import Tensor
 from ...comm.nccl import ALIGNMENT_BYTES
 from ...spec.errors import UsageError
 from ...spec.seeds import derive_seed
+from ..autocast import without_amp
 from ..device import upload
 from ..head_groups import HeadGroups
 from ..interface import Block, Gradients, KeyValue, State
 from ..merge import merge
-from ..precision import cast, without_amp
+from ..precision import cast
 from .flash_ops import GENERATIONS, Call
 
 HEAD_DIM_MULTIPLE = 8

@@ -8,6 +8,7 @@ from functools import cache
 import paddle
 
 from ...spec.errors import UsageError
+from ...spec.heads import MAX_HEAD_DIM
 from ..device import has_cuda_op
 from ..precision import HALF_DTYPES
 from ..verify import run_sample_blocks
@@ -15,7 +16,6 @@ from .attention import CudaKernel, padded_head_dim
 from .flash_ops import GENERATIONS
 
 VERSION_VARIABLE = "PADDLE_SEQPAR_FLASH_VERSION"
-MAX_HEAD_DIM = 256
 _THIRD_GENERATION_HEAD_DIMS = (64, 128, 256)  # those that Paddle itself sends to it
 _THIRD_GENERATION_PADDLE = "3.3."  # later releases give its ops more arguments
 

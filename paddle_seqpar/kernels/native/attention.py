@@ -7,10 +7,9 @@ import ctypes
 from paddle import Tensor
 
 from ...spec.errors import UsageError
+from ...spec.heads import MAX_HEAD_DIM
 from ..interface import Block, Gradients, KeyValue, State
 from .library import FLOAT_TYPES, Input, choose, expect, fields
-
-MAX_HEAD_DIM = 256
 
 
 class AttentionArguments(ctypes.Structure):

@@ -1,0 +1,57 @@
+"""Reading and switching the state of `paddle.amp.auto_cast`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+
+
+def autocast_dtype() -> paddle.dtype | None:
+    """The dtype in which the caller's `auto_cast` runs a matmul, if it changes it."""
+    tracer = framework._dygraph_tracer()
+    if tracer._amp_level == core.AmpLevel.O0 or "matmul_v2" in tracer._get_amp_op_list()[1]:
+        return None
+    return getattr(paddle, tracer._amp_dtype)
+
+
+def without_amp() -> AbstractContextManager[None]:
+    """Keep a caller's `auto_cast` from rounding what must stay float32."""
+    return _at_level(core.AmpLevel.O0)
+
+
+class Autocast:
+    """The state at the moment this was made."""
+
+    def __init__(self) -> None:
+        tracer = framework._dygraph_tracer()
+        self._level, self._dtype, self._lists = tracer._amp_level, tracer._amp_dtype, tracer._get_amp_op_list()
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        outer = Autocast()
+        self._set_rules()
+        try:
+            with _at_level(self._level):
+                yield
+        finally:
+            outer._set_rules()
+
+    def _set_rules(self) -> None:
+        tracer = framework._dygraph_tracer()
+        tracer._amp_dtype = self._dtype
+        tracer._set_amp_op_list(*self._lists)
+
+
+@contextmanager
+def _at_level(level: Any) -> Iterator[None]:
+    """`auto_cast` itself is slow to enter, and would also add gradient hooks."""
+    tracer = framework._dygraph_tracer()
+    outer, tracer._amp_level = tracer._amp_level, level
+    try:
+        yield
+    finally:
+        tracer._amp_level = outer
