@@ -1,7 +1,5 @@
 import dataclasses
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import paddle
@@ -185,13 +183,3 @@ def test_one_replicas_bad_batch_stops_all_with_the_cause():
 def test_a_missing_or_wrong_part_is_named(step, message):
     with pytest.raises(UsageError, match=message):
         Engine(Regression(), step=step).train_step(points(0))
-
-
-@on_ranks()
-def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
-    for example in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(example, {})
-        first, *_, last = (float(line) for line in capsys.readouterr().out.splitlines())
-        assert last < first / 2

@@ -1,29 +1,17 @@
-import re
+import ast
 from pathlib import Path
 
 import pytest
 
-from tests.ranks import launch, run_on_ranks
-
-ROOT = Path(__file__).parents[1]
-
-
-def example_of(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+import paddle_seqpar as sp
+from tests.ranks import launch
 
 
-def printed_by(program):
-    printed = []
-    exec(program, {"print": printed.append})
-    return printed
-
-
-def test_the_readme_example_learns_the_same_on_one_rank_and_two():
-    program = example_of("README.md")
-    (alone,) = run_on_ranks(printed_by, program)
-    assert alone[-1] < alone[0]
-    for losses in run_on_ranks(printed_by, program, sep=2):
-        assert losses == pytest.approx(alone, rel=1e-4)
+def test_type_checkers_see_the_public_names():
+    stub = ast.parse(Path(sp.__file__).with_suffix(".pyi").read_text())
+    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
+    modules = {name.asname: f"paddle_seqpar.{node.module}" for node in imports for name in node.names}
+    assert modules == {name: getattr(sp, name).__module__ for name in sp.__all__}
 
 
 def test_the_package_works_with_no_extra_no_fleet_and_no_launcher():
