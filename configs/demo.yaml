@@ -29,4 +29,3 @@ adam_beta1: 0.8
 adam_beta2: 0.95
 
 output_dir: runs/demo
-overwrite_output_dir: true
