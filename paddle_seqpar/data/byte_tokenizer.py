@@ -66,8 +66,11 @@ class ByteTokenizer(Tokenizer):
         return f"bytes {self.prefix_ids} {self.suffix_ids}"
 
     def _save_vocabulary(self, folder: Path) -> None:
-        # A BPE with no merges and only fallback tokens gives every byte its own value as id.
-        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | self._ids
+        # A byte-level BPE with no merges. transformers rebuilds Qwen2's tokenizer as one, whatever the file says.
+        # Its alphabet spells a byte as the Latin-1 character if that is visible, and the others from U+0100 on.
+        invisible = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
+        vocabulary = {chr(256 + invisible.index(n) if n in invisible else n): n for n in range(256)} | self._ids
+        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         vocabulary |= {f"<unused_{n}>": n for n in set(range(max(vocabulary.values()))) - set(vocabulary.values())}
         settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **self.special_tokens}
         if self.eos_id is not None:
@@ -76,8 +79,9 @@ class ByteTokenizer(Tokenizer):
         description = {
             "version": "1.0",
             "added_tokens": [{"id": n, "content": token, "special": True, **flags} for token, n in self._ids.items()],
-            "model": {"type": "BPE", "byte_fallback": True, "vocab": vocabulary, "merges": []},
-            "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+            "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
         }
         if self._model_type == "bert":
             frame = {name: [token, self._ids[token]] for name, token in (("cls", "[CLS]"), ("sep", "[SEP]"))}

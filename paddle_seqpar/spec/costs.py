@@ -23,6 +23,11 @@ def matmul_weights(model: Architecture) -> tuple[int, int, int]:
     return widths[0] * model.hidden_size, widths[1] * model.hidden_size, widths[2] * model.hidden_size
 
 
+def cross_weights(model: Architecture) -> int:
+    """Those of one cross attention. Half of them work on the source's tokens, and half on the target's."""
+    return 4 * model.num_heads * model.head_dim * model.hidden_size
+
+
 def causal_pairs(length: int, window: int | None) -> int:
     reach = min(window or length, length)
     return reach * (reach + 1) // 2 + (length - reach) * reach
@@ -32,7 +37,8 @@ def causal_pairs(length: int, window: int | None) -> int:
 class Run:
     """A config on a kind of device, with sequences of one document each: the costliest case. Sizes are in bytes.
 
-    Figures are for the rank that holds the most heads, on the pipeline stage that holds the most.
+    Figures are for the rank that holds the most heads, on the pipeline stage that holds the most. T5's source
+    and target both have the full length.
     """
 
     config: Config
@@ -54,6 +60,11 @@ class Run:
     @property
     def layers(self) -> int:
         return -(-self.model.num_layers // self.pp)
+
+    @property
+    def cross_layers(self) -> int:
+        """Those of the layers that attend a second time, to a source."""
+        return sum(map(self.model.reads_source, self._last_layers))
 
     @property
     def stored(self) -> int:
@@ -118,7 +129,8 @@ class Run:
         model = self.model
         tables = 1 if model.tie_embeddings or self.pp > 1 else 2
         positions = model.max_positions * model.hidden_size * model.learned_positions
-        return self.layers * self.layer_parameters + tables * self.table_parameters + positions
+        layers = self.layers * self.layer_parameters + self.cross_layers * cross_weights(model) // self.mp
+        return layers + tables * self.table_parameters + positions
 
     @property
     def windows(self) -> tuple[int | None, ...]:
@@ -139,40 +151,53 @@ class Run:
         before, after, head = matmul_weights(self.model)
         micro_batches = self.config.gradient_accumulation_steps
         tokens = micro_batches * self.tokens / self.mp
-        pairs = sum(causal_pairs(self.config.max_seq_len, window) for window in self.windows[-self.layers :])
+        length, cross = self.config.max_seq_len, self.cross_layers * cross_weights(self.model)
+        pairs = self.cross_layers * length**2 + sum(
+            causal_pairs(length, self.windows[n]) if self.model.is_causal(n) else length**2 for n in self._last_layers
+        )
+        predicted = 1 if self.model.causal else 0 if self.model.num_labels else self.config.mlm_probability
         sequences = micro_batches * self.config.per_device_train_batch_size
+        again = self.layers * (2 * before + after) + cross * 7 / 4  # q, k and v are made twice, and the rest once
         return {
-            "matmuls": 6.0 * tokens * (self.layers * (before + after) + head),
+            "matmuls": 6.0 * tokens * (self.layers * (before + after) + cross + predicted * head),
             "attention": 14.0 * sequences * pairs * self.attended_widths[0],
-            "recomputed": 2.0 * tokens * self.layers * (2 * before + after) * self.config.recompute,
+            "recomputed": 2.0 * tokens * again * self.config.recompute,
         }
 
     @property
     def traffic(self) -> dict[str, float]:
         """What a rank sends in one step, and what it writes to and reads from the offload store."""
         config, (q, kv) = self.config, self.widths
-        passes = config.gradient_accumulation_steps * self.layers * self.tokens * self.stored
+        attentions = self.layers + self.cross_layers
+        passes = config.gradient_accumulation_steps * attentions * self.tokens * self.stored
         again = int(config.recompute)
         exchanged = (2 + again) * (q + kv) + 3 * q  # q, k and v there and their gradients back; the output thrice
         hidden_moves = 10 + 4 * again  # gathers and scatters around a layer's two pairs of linears
+        carried = 2 if self.cross_layers else 1  # the encoder's output travels with the decoder's
         replicas = self.sep * config.sharding_parallel_size
         gradients = self.parameters * (FLOAT32 + self.stored) * _others(replicas)
         gradients += 2 * self.parameters / replicas * FLOAT32 * _others(config.data_parallel_size)
         return {
             "sep": passes * exchanged * _others(self.sep),
             "mp": passes * hidden_moves * self.model.hidden_size * _others(self.mp),
-            "pp": 2 * passes / self.layers * self.model.hidden_size / self.mp * (self.pp > 1),
+            "pp": 2 * passes / attentions * carried * self.model.hidden_size / self.mp * (self.pp > 1),
             "gradients and weights": gradients,
-            "offload": 0 if config.offload == "none" else self._offload_traffic(),
+            "offload": 0 if config.offload == "none" else attentions * self._offload_traffic(),
         }
 
+    @property
+    def _last_layers(self) -> range:
+        return range(self.model.num_layers - self.layers, self.model.num_layers)
+
     def _offload_traffic(self) -> float:
+        """Of one attention."""
         (q, _), (own_q, own_kv) = self.widths, self.attended_widths
         chunks, share = len(self.order.pieces), self.live_share
         visits = chunks * share * (1 - share / 2) + 0.5  # how many chunks of queries read each key
+        visits = visits if self.model.is_language_model else chunks
         keys = self.sep * own_kv * (visits * (2 * self.stored + 2 * FLOAT32) + 2 * self.stored)
         rest = 2 * (q + self.sep * own_q) + 4 * self.config.recompute * self.model.hidden_size / self.mp
-        return self.config.gradient_accumulation_steps * self.layers * self.tokens * (keys + rest * self.stored)
+        return self.config.gradient_accumulation_steps * self.tokens * (keys + rest * self.stored)
 
     def _widths(self, sep: int) -> tuple[int, int]:
         model = self.model

@@ -57,6 +57,12 @@ def _moments(run: Run) -> list[_Moment]:
     # A layer keeps these from forward to backward: in the store, and in its graphs.
     stored, pinned = (hidden + results, 0.0) if config.recompute else (results + qkv, run.tokens * graph)
     pinned += run.tokens * q * run.stored * (offloads and not config.recompute)  # the graph holds the output too
+    if model.encoder_layers:  # on average: cross attention keeps as much again, but has no feed-forward of its own
+        crossing = run.cross_layers / run.layers
+        stored *= 1 + crossing
+        pinned += crossing * 3 * run.tokens * model.hidden_size / run.mp * run.computed * (not config.recompute)
+    # T5's encoder output and its gradient, and each stack's bias by distance with two copies of a gradient.
+    source = (2 * hidden + 4 * 2 * config.max_seq_len * q / model.head_dim * FLOAT32) * bool(model.encoder_layers)
     attending = run.live_share * (whole * own_kv * FLOAT32 + qkv * config.recompute)
 
     # One chunk at work: its graph and the gradients through it, and the exchanges and fetches in flight.
@@ -69,7 +75,7 @@ def _moments(run: Run) -> list[_Moment]:
     waiting = (min(run.pp, config.gradient_accumulation_steps) - 1) * run.layers  # of a pipeline's other micro-batches
 
     def moment(gradients: float, layers: int, in_store: float, on_device: float) -> _Moment:
-        in_store, on_device = in_store + (layers + waiting) * stored, on_device + (layers + waiting) * pinned
+        in_store, on_device = in_store + (layers + waiting) * stored, on_device + (layers + waiting) * pinned + source
         return _Moment(gradients, on_device + in_store * (not offloads), in_store * offloads)
 
     return [

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..spec.architecture import Architecture
-from ..spec.costs import matmul_weights
+from ..spec.costs import cross_weights, matmul_weights
 from ..spec.masks import PADDING, Documents
 from ..spec.requirements import import_extra
 from .run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
@@ -43,7 +43,7 @@ def count_flops(model: Architecture, batch: dict[str, np.ndarray]) -> float:
         products += (before + after) * seen.size
         pairs += int(seen.clip(max=window or seen.size).sum())
         if model.reads_source(layer):  # q and o for each target token, k and v for each source token
-            products += 2 * model.hidden_size * model.num_heads * model.head_dim * count_tokens(batch)
+            products += cross_weights(model) // 2 * count_tokens(batch)
             pairs += int(_document_sizes(source, target).sum())
     predicted = target.ids != PADDING if model.causal else (batch["labels"] >= 0) & (not model.num_labels)
     return 6.0 * (products + head * int(predicted.sum())) + 12.0 * model.num_heads * model.head_dim * pairs

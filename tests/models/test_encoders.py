@@ -16,7 +16,7 @@ from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array
 
 from . import plain_encoders as plain
-from .families import BERT, CLASSIFIER, FLAN, T5, bert_batch, t5_batch, tokens
+from .families import BERT, CLASSIFIER, FLAN, T5, bert_batch, classifier_batch, t5_batch, tokens
 from .whole import whole_gradients, whole_weights
 
 DOCUMENTS = [(0, 0), (0, 1), (1, 0)]  # row and id; at sep=2 the second starts on another rank than the first
@@ -112,6 +112,26 @@ def test_a_classifier_matches_a_plain_model_whichever_rank_holds_the_first_token
 def test_t5_matches_a_plain_model(layout, keys):
     fields = FLAN | {"num_heads": 3} if "sep" in layout and "mp" not in layout else T5  # a rank has no heads
     run_on_ranks(check_t5, keys, fields, **layout)
+
+
+@pytest.mark.parametrize("name", ["bert", "classifier", "t5"])
+@on_ranks()
+def test_recompute_replays_dropout_in_half_precision(name):
+    noise = {"hidden_dropout_prob": 0.3, "attention_probs_dropout_prob": 0.3}
+    fields, make_batch = {
+        "bert": (BERT | noise, bert_batch),
+        "classifier": (CLASSIFIER | noise, classifier_batch),
+        "t5": (FLAN | {"dropout_rate": 0.3}, t5_batch),
+    }[name]
+    grads = []
+    for recompute in (False, True):
+        model = build(fields, bf16=True, recompute=recompute)
+        paddle.seed(1)
+        (loss := model(**make_batch(0, 9))).backward()
+        grads.append(np.concatenate([as_array(parameter.grad).ravel() for parameter in model.parameters()]))
+    assert np.linalg.norm(grads[0] - grads[1]) < 0.02 * np.linalg.norm(grads[0])
+    model.eval()
+    assert loss.item() != model(**make_batch(0, 9)).item() == model(**make_batch(0, 9)).item()
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -125,7 +125,8 @@ def test_a_length_past_the_models_range_warns_for_rotary_and_fails_for_learned_p
 
 
 def test_shipped_configs_load():
-    assert load_config(Path(__file__).parents[2] / "configs/demo.yaml").world_size == 2
+    for name in ("demo", "bert", "t5"):
+        assert load_config(Path(__file__).parents[2] / f"configs/{name}.yaml").world_size == 2
 
 
 def test_the_manual_lists_every_key():

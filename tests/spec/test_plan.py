@@ -12,6 +12,7 @@ from paddle_seqpar.spec.config import load_config
 from paddle_seqpar.spec.costs import Run, causal_pairs
 from paddle_seqpar.spec.memory import estimate_memory
 from paddle_seqpar.spec.search import LENGTH_STEP, USABLE_SHARE, longest_runs
+from tests.models.families import BERT, T5
 from tests.ranks import on_ranks
 from tests.reference import visible_pairs
 
@@ -71,6 +72,27 @@ def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
     short, long = (estimate_memory(run).total for run in runs)
     assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.2)
     assert [run.traffic["sep"] for run in runs] == sent
+
+
+@on_cpu
+@pytest.mark.parametrize("fields", [BERT | {"max_position_embeddings": 2048}, T5 | {"d_kv": 16}], ids=["bert", "t5"])
+@pytest.mark.parametrize("recompute", [False, True])
+@on_ranks()
+def test_bert_and_t5_have_the_planned_parameters_and_growth(fields, recompute):
+    sizes = {"hidden_size": 64, "intermediate_size": 192} if "hidden_size" in fields else {"d_model": 64, "d_ff": 192}
+    runs = [
+        planned({"model": fields | sizes}, chunk_size=256, max_seq_len=n, recompute=recompute) for n in (1024, 1536)
+    ]
+    model, peaks = sp.build_model(runs[0].config), []
+    assert runs[0].parameters == pytest.approx(sum(math.prod(p.shape) for p in model.parameters()), rel=0.05)
+    for run in runs:
+        ids = np.zeros((1, run.config.max_seq_len), int)
+        model.clear_gradients(False)
+        core.host_memory_stat_reset_peak_value("Allocated", 0)
+        model(ids, ids if model.architecture.causal else np.where(np.arange(ids.size) % 7, -100, ids)).backward()
+        peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
+    short, long = (estimate_memory(run).total for run in runs)
+    assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.25)
 
 
 def test_a_window_bounds_what_attention_holds():
