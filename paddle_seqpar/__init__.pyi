@@ -44,8 +44,8 @@ from .spec.errors import UsageError as UsageError
 from .streaming.conditions import local_rng as local_rng
 from .training.checkpoint import load_weights as load_weights
 from .training.engine import Engine as Engine
+from .training.evaluation import evaluate as evaluate
 from .training.exporting import export as export
-from .training.loop import evaluate as evaluate
 from .training.loop import train as train
 from .training.step import TrainStep as TrainStep
 

@@ -15,8 +15,8 @@ from paddle import Tensor
 from ..kernels import upload
 from ..sequence.host import on_host
 from ..sequence.layout import SequenceLayout, check_group, positive_int
+from ..spec.architecture import MAX_HEAD_DIM
 from ..spec.errors import UsageError
-from ..spec.heads import MAX_HEAD_DIM
 from ..spec.masks import Documents
 
 _DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)

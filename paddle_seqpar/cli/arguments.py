@@ -85,7 +85,7 @@ def _command_name(argv: Sequence[str]) -> str:
         epilog=_keys(),
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    parser.parse_known_args(argv[:1] or ["--help"])
+    parser.parse_known_args(argv[:1] if argv and argv[0] != "help" else ["--help"])
     hint = suggestion(argv[0], COMMANDS) or f"; the commands are {', '.join(COMMANDS)}"
     raise UsageError(f"unknown command {brief(argv[0])}{hint}")
 

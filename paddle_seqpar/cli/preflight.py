@@ -20,7 +20,7 @@ def check_job(config: Config, split: Literal["train", "eval"]) -> None:
     _allow_many_open_files()
     config.check_length()
     open_samples(config, split, progress=show_tokenizing, report=False)
-    if split == "train" and config.has_eval_data:
+    if split == "train" and (config.has_eval_data or config.eval_steps):
         open_samples(config, "eval", progress=show_tokenizing, report=False)
 
 

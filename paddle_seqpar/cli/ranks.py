@@ -9,11 +9,14 @@ from typing import Any
 
 from ..spec.config import Config
 from ..spec.errors import UsageError
+from ..spec.folders import check_writable
 from ..spec.hub import model_folder
 from ..spec.requirements import require_paddle
 from .display import print_result
 
 RankFunction = Callable[..., str | None]
+
+_LEAST_RANK_BYTES = 128 * 2**20  # an idle rank needs more
 
 
 def is_launched() -> bool:
@@ -30,11 +33,14 @@ def run_on_ranks(function: RankFunction, config: Config, **options: Any) -> None
     The function must be a module's own, and `options` must be JSON. Raises JobFailed with the first real cause.
     """
     prepare_process(config)
+    if config.offload == "disk" and config.offload_dir:
+        check_writable(config.offload_dir, "offload_dir")
     if config.tokenizer_source != "bytes":
         model_folder(config.tokenizer_source)
     if not is_launched():
         from .supervisor import supervise
 
+        _check_room_for(config.world_size)
         supervise(function, config, options)
     elif (text := run_here(function, config, options)) is not None:
         print_result(text)
@@ -63,6 +69,16 @@ def prepare_process(config: Config) -> None:
 def threads_per_rank(ranks: int) -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return str(max(1, cores // ranks))
+
+
+def _check_room_for(ranks: int) -> None:
+    """A slip in a degree would otherwise start processes until the machine stops answering."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if ranks * _LEAST_RANK_BYTES > memory:
+        raise UsageError(
+            f"the degrees multiply to {ranks:,} ranks, which do not fit in this machine's {memory / 2**30:.0f} GiB; "
+            "lower them, or start Paddle's launcher on several nodes"
+        )
 
 
 def _paddle_chose_the_threads() -> bool:

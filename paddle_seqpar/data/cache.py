@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from ..spec.config import Config
+from ..spec.config_types import user_path
 from ..spec.errors import StorageError
 
 _VERSION = 1
 
 
 def cache_root(config: Config) -> Path:
-    return config.data_cache_dir or Path(os.environ.get("PADDLE_SEQPAR_CACHE") or "~/.cache/paddle_seqpar").expanduser()
+    return config.data_cache_dir or user_path(os.environ.get("PADDLE_SEQPAR_CACHE") or "~/.cache/paddle_seqpar")
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from functools import cache
 
 import paddle
 
+from ..spec.architecture import MAX_HEAD_DIM
 from ..spec.errors import UsageError
-from ..spec.heads import MAX_HEAD_DIM
 from . import cuda, native
 from .device import device_kind
 from .fast_paths import KERNEL_VARIABLE

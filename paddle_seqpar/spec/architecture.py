@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+MAX_HEAD_DIM = 256  # of every kernel
+
 
 @dataclass(frozen=True)
 class Rope:

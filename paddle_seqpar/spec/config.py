@@ -6,21 +6,19 @@ import logging
 import math
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from pydantic import model_validator
 
-from .architecture import Architecture
+from .architecture import MAX_HEAD_DIM, Architecture
 from .config_file import read_yaml
 from .config_keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
 from .config_model import resolve_family
 from .config_rope import scaled_range
-from .config_types import brief, canonical_keys, validate
+from .config_types import brief, canonical_keys, user_path, validate
 from .errors import UsageError
 from .families import FAMILIES
 from .family import Family
-from .heads import MAX_HEAD_DIM
 
 BYTE_EOS_ID = 256
 BYTE_PAD_ID = 257
@@ -165,7 +163,7 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
             return source
         source = source.model_dump(exclude_unset=True)
     elif not isinstance(source, Mapping):
-        source = read_yaml(Path(source).expanduser())
+        source = read_yaml(user_path(source))
     values = canonical_keys(source, ALIASES)
     for name, value in canonical_keys(overrides or {}, ALIASES).items():
         values = _with_value(values, name.split(".", 1 if name.startswith("lr_multipliers.") else 3), value)

@@ -43,6 +43,11 @@ def expand_path(value: Any) -> Any:
     return os.path.expanduser(text)
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, this takes a `~name` that is no user for a plain name."""
+    return Path(os.path.expanduser(path))
+
+
 def lower_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -74,7 +79,9 @@ S = TypeVar("S", bound=Settings)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(name[:100], list(known), n=1)
+    known = list(known)
+    longer = [each for each in known if f"_{name}_" in f"_{each}_" and len(name) > 2]  # as `sep` or `batch_size`
+    close = difflib.get_close_matches(name[:100], known, n=1) or longer
     return f"; did you mean {close[0]!r}?" if close else ""
 
 

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from .masks import Span
 from .order import end_to_end
 
-MAX_HEAD_DIM = 256  # of every kernel
-
 
 @dataclass(frozen=True)
 class Heads:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .config_file import read_json
+from .config_types import user_path
 from .errors import UsageError
 from .requirements import import_extra
 
@@ -30,7 +31,7 @@ MODEL_FILES = (*_SMALL_FILES, *_WEIGHT_FILES)
 
 def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
     """The local folder of a model. A hub name is downloaded: config and tokenizer, and safetensors with `weights`."""
-    path = Path(name_or_path).expanduser()
+    path = user_path(name_or_path)
     if path.is_dir():
         return path
     if path.exists():

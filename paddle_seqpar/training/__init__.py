@@ -10,7 +10,7 @@ _MODULE_OF = {
     "Engine": "engine",
     "TrainStep": "step",
     "check_run": "run_folder",
-    "evaluate": "loop",
+    "evaluate": "evaluation",
     "export": "exporting",
     "find_checkpoint": "run_folder",
     "load_weights": "checkpoint",

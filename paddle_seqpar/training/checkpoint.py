@@ -15,7 +15,7 @@ from paddle import Tensor
 from .. import comm, kernels
 from ..kernels.precision import HALF_DTYPES
 from ..models import placement
-from ..spec.config_types import brief
+from ..spec.config_types import brief, user_path
 from ..spec.errors import StorageError, UsageError
 from ..spec.masks import Span
 from .blocks import BlockWriter, read_box
@@ -64,7 +64,7 @@ def save_checkpoint(
 
 def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
     """Loads a checkpoint's weights, saved at any layout, into this rank's part of `model`. All ranks must call it."""
-    load_checkpoint(Path(checkpoint).expanduser(), model, None)
+    load_checkpoint(user_path(checkpoint), model, None)
 
 
 @paddle.no_grad()

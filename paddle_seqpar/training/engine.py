@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import paddle
@@ -20,6 +19,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from .. import comm, kernels
 from ..spec.config import ConfigSource, load_config
+from ..spec.config_types import user_path
 from ..spec.errors import UsageError
 from ..spec.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
@@ -137,11 +137,11 @@ class Engine:
             scheduler=json.loads(json.dumps(scheduler.state_dict(), default=float)) if scheduler else None,
         )
         fields = self.config.hf_fields if self.config.has_model else None
-        save_checkpoint(Path(path).expanduser().absolute(), self.model, self._optimizer, progress, fields)
+        save_checkpoint(user_path(path).absolute(), self.model, self._optimizer, progress, fields)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restores weights, optimizer, schedule, seed and counters from a checkpoint saved at any layout."""
-        progress = load_checkpoint(Path(path).expanduser(), self.model, self._optimizer)
+        progress = load_checkpoint(user_path(path), self.model, self._optimizer)
         self.global_step, self.consumed_samples = progress.global_step, progress.consumed_samples
         self.seed = progress.seed
         if self._loss_scale and progress.loss_scale:

@@ -19,7 +19,7 @@ from ..data import load_tokenizer
 from ..data.prompts import special_ids
 from ..spec.config import Config, ConfigSource, load_config
 from ..spec.config_file import read_json
-from ..spec.config_types import brief
+from ..spec.config_types import brief, user_path
 from ..spec.errors import UsageError
 from ..spec.hub import MODEL_FILES, generation_defaults, model_folder
 from ..spec.pretrained import PretrainedWeights, Weight, name_table
@@ -51,7 +51,7 @@ def export(
     dtype = dtype or config.dtype
     if dtype not in DTYPES:
         raise UsageError(f"the dtype to export is {brief(dtype)}, but must be one of {', '.join(DTYPES)}")
-    folder = Path(os.path.realpath(Path(export_dir).expanduser()))
+    folder = Path(os.path.realpath(user_path(export_dir)))
     _check_target(config, folder, overwrite)
     tensors, read = _open_weights(config)
     tokenizer = load_tokenizer(config)
@@ -66,9 +66,10 @@ def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read]:
     table, checkpoint = name_table(config.architecture), find_checkpoint(config)
     if checkpoint is None:
         if not config.model_name_or_path:
+            cause = f"({config.output_dir}) holds no checkpoint" if config.output_dir else "is not set"
             raise UsageError(
-                f"there is nothing to export, as output_dir ({config.output_dir}) holds no checkpoint; "
-                "train first, or name one with --resume_from_checkpoint"
+                f"there is nothing to export, as output_dir {cause}; "
+                "train first, or name a checkpoint with --resume_from_checkpoint"
             )
         pretrained = PretrainedWeights.of(config)
         logger.info(f"Exporting {config.model_name_or_path} untrained, as there is no checkpoint")

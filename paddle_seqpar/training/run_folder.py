@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..spec.config import Config
 from ..spec.errors import StorageError, UsageError
+from ..spec.folders import check_writable
 from .manifest import check_files, read_manifest
 
 LOCK_NAME = ".lock"
@@ -63,9 +64,7 @@ def check_run(config: Config) -> None:
 def output_dir(config: Config) -> Path:
     if config.output_dir is None:
         raise UsageError("training needs output_dir; set it in the config or pass --output_dir")
-    nearest = next(path for path in (config.output_dir, *config.output_dir.absolute().parents) if os.path.exists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise UsageError(f"output_dir is {config.output_dir}, but {nearest} is not a writable folder; choose another")
+    check_writable(config.output_dir, "output_dir")
     return config.output_dir
 
 

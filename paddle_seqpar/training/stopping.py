@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .. import comm
+
 _SAME_KEYPRESS_SECONDS = 1.0  # a terminal and a launcher may both pass on one Ctrl-C
 
 
@@ -36,3 +38,7 @@ def stop_requests() -> Iterator[threading.Event]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def any_rank_asks(stop: threading.Event) -> bool:
+    return any(comm.gather_json(stop.is_set(), comm.world_group()))

@@ -13,7 +13,7 @@ from tensorboardX.proto.event_pb2 import Event
 from paddle_seqpar import comm, kernels
 from paddle_seqpar.kernels.portable import PortableKernel
 from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, evaluate, loop, run_folder, train
+from paddle_seqpar.training import Engine, evaluate, run_folder, startup, train
 from paddle_seqpar.training.metrics import count_flops, drop_lines_after
 from tests.pool import repeatable
 from tests.ranks import on_ranks, run_on_ranks
@@ -216,7 +216,7 @@ def test_on_a_gpu_a_wrong_kernel_stops_the_run_before_it_starts(corpus, tmp_path
             return super().forward(q * 2, kv, block, state)
 
     on_gpu = mock.Mock(wraps=kernels, device_kind=lambda: "cuda")
-    monkeypatch.setattr(loop, "kernels", on_gpu)
+    monkeypatch.setattr(startup, "kernels", on_gpu)
     run_training(tmp_path / "right", corpus | {"max_steps": 1})
     on_gpu.verify_kernel.assert_called_once()
     on_gpu.attention_kernel.return_value = WrongScale()

@@ -1,11 +1,11 @@
 from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
-from pathlib import Path
 from typing import Any
 
 from ...spec.config import Config, load_config
 from ...spec.config_file import read_text
+from ...spec.config_types import user_path
 from ...spec.generation import GenerationOptions
 from ..display import log
 from ..preflight import check_weights
@@ -30,7 +30,7 @@ _FORMS: dict[str, dict[str, Any]] = {
 def add_options(parser: ArgumentParser) -> None:
     prompt = parser.add_mutually_exclusive_group(required=True)
     prompt.add_argument("--prompt", metavar="TEXT", help="the text to continue")
-    prompt.add_argument("--prompt_file", metavar="FILE", type=Path, help="a UTF-8 file that holds it")
+    prompt.add_argument("--prompt_file", metavar="FILE", type=user_path, help="a UTF-8 file that holds it")
     for name, field in GenerationOptions.model_fields.items():
         default = f" (default {field.default})" if field.default else ""
         parser.add_argument(f"--{name}", help=f"{field.description}{default}", **_FORMS.get(name, {"metavar": "N"}))
@@ -44,7 +44,7 @@ def run(config: Config, options: Namespace) -> None:
 
     text = options.prompt
     if text is None:
-        text = read_text(options.prompt_file.expanduser(), MAX_PROMPT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
+        text = read_text(options.prompt_file, MAX_PROMPT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     given = {name: getattr(options, name) for name in GenerationOptions.model_fields}
     Prompt(text, GenerationOptions.of(given), config, config.architecture)
     check_weights(config, training.find_checkpoint(config))
@@ -52,7 +52,7 @@ def run(config: Config, options: Namespace) -> None:
 
 
 def generate_on_rank(config: Config, prompt: str, given: dict[str, Any]) -> str:
-    from ...training.loop import load_engine, start_ranks
+    from ...training.startup import load_engine, start_ranks
 
     engine, origin = load_engine(start_ranks(config))
     log.info(f"Generating with {origin}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...spec.config import Config
+from ...spec.config_types import user_path
 from ...spec.errors import UsageError
 from ..display import log, print_result
 from ..failures import interrupted_by_sigterm
@@ -15,7 +16,7 @@ def add_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--output_prefix",
         metavar="PREFIX",
-        type=lambda text: Path(text).expanduser(),
+        type=user_path,
         help="write PREFIX.bin and PREFIX.idx, and PREFIX-eval for evaluation data; default: output_dir/data",
     )
 

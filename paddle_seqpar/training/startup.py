@@ -1,0 +1,84 @@
+"""What a rank does before the work of any command: start fleet, and open the data and the weights."""
+
+from __future__ import annotations
+
+import logging
+from typing import Literal
+
+import paddle
+
+from .. import comm, kernels
+from ..data import StepBatches, open_samples
+from ..models import build_model
+from ..spec.config import Config, ConfigSource, load_config
+from ..spec.errors import UsageError
+from ..spec.requirements import import_extra
+from . import run_folder
+from .checkpoint import load_checkpoint
+from .engine import Engine
+
+_PER_MACHINE_KEYS = {"offload_dir", "data_cache_dir"}
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+def load_engine(config: Config) -> tuple[Engine, str]:
+    """An engine with the weights of the config's checkpoint, else its initial ones; and which those are, in words."""
+    with comm.agreement(comm.world_group(), "finding the checkpoint") as facts:
+        facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
+    engine = Engine(build_model(config, weights=not checkpoint), config)
+    if checkpoint:
+        engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
+    return engine, str(checkpoint or config.model_name_or_path or "untrained weights, as there is no checkpoint")
+
+
+def start_ranks(config: ConfigSource) -> Config:
+    """Starts fleet in the config's layout, and checks that all ranks were given the same config."""
+    config = load_config(config)
+    comm.init_fleet(
+        mp=config.tensor_model_parallel_size,
+        sep=config.sep_parallel_size,
+        sharding=config.sharding_parallel_size,
+        pp=config.pipeline_model_parallel_size,
+        seed=config.seed,
+        timeout=config.ddp_timeout,
+    )
+    with comm.agreement(comm.world_group(), "the config") as facts:
+        config.check_world_size(comm.world_group().nranks)
+        facts.update(config.model_dump(mode="json", exclude=_PER_MACHINE_KEYS | {"model"}))
+        facts.update({f"model.{name}": value for name, value in config.hf_fields.items()})
+        if config.report_to:
+            import_extra("tensorboardX", "tensorboard")
+    return config
+
+
+def open_batches(config: Config, part: Literal["train", "eval"]) -> StepBatches:
+    with comm.agreement(comm.world_group(), f"the {part} data") as facts:
+        if part == "eval" and not config.has_eval_data:
+            raise UsageError("there is no data to evaluate on; set eval_dataset_path, or give split a second share")
+        samples = open_samples(config, part)
+        facts["the number of samples"] = len(samples)
+        return StepBatches(config, samples, *comm.replica(), shuffle=part == "train")
+
+
+def check_kernel(config: Config) -> None:
+    """A GPU's kernel depends on the card and on Paddle's build, so it proves itself before a long run."""
+    if kernels.device_kind() != "cuda":
+        return
+    if config.bf16 and not kernels.has_bfloat16():
+        raise UsageError("bf16 needs a GPU of compute capability 8.0 or more; use fp16 on this one")
+    model = config.architecture
+    dtype = paddle.bfloat16 if config.bf16 else paddle.float16 if config.fp16 else paddle.float32
+    needs = {"bias": model.buckets is not None, "dropout": model.attention_dropout > 0}
+    kernel = kernels.attention_kernel(dtype, model.head_dim, name=config.kernel, **needs)
+    error, allowed = kernels.verify_kernel(kernel, dtype, model.head_dim), kernels.kernel_tolerance(dtype)
+    if error > allowed:
+        raise UsageError(
+            f"the {kernel.name} attention kernel is off by {error:.2g} on this device, where rounding explains at most "
+            f"{allowed:g}; run `paddle-seqpar check` for details, and train with --kernel portable meanwhile"
+        )
+
+
+def say(text: str, level: int = logging.INFO) -> None:
+    if comm.world_group().rank == 0:
+        logger.log(level, text)
