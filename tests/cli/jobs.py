@@ -18,7 +18,7 @@ log = logging.getLogger("paddle_seqpar")
 def act(config, scene, folder):
     from paddle_seqpar import comm
 
-    comm.init_fleet(sep=config.sep_parallel_size, timeout=10 if scene == "stalled" else 300)
+    comm.init_fleet(sep=config.sep_parallel_size, timeout=300)
     world = comm.world_group()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
@@ -31,8 +31,8 @@ def act(config, scene, folder):
             raise UsageError("a bad value \x1b[31m")
         if scene == "bug":
             raise KeyError("lost key")
-        if scene in ("killed", "stalled"):
-            os.kill(os.getpid(), signal.SIGKILL if scene == "killed" else signal.SIGSTOP)
+        if scene == "killed":
+            os.kill(os.getpid(), signal.SIGKILL)
     if scene == "wait":
         stop.wait(120)
         time.sleep(1)  # saving takes a while

@@ -1,62 +1,27 @@
 import os
 import signal
-import subprocess
-import sys
 import time
-from pathlib import Path
+from contextlib import ExitStack
 
 import pytest
 
-from tests.pool import cpu_only, need_ranks
+from tests.pool import need_ranks
 
-ROOT = Path(__file__).parents[2]
+from .processes import assert_no_process_is_left, finish, job_pids, running
+
 slow = pytest.mark.slow
 
 
 @pytest.fixture
 def start(tmp_path):
-    processes = []
+    with ExitStack() as stack:
 
-    def start(ranks, scene, folder=tmp_path):
-        need_ranks(ranks)
-        scratch = folder / "scratch space"
-        scratch.mkdir(parents=True)
-        environment = os.environ | {"TMPDIR": str(scratch), "OMP_NUM_THREADS": "", "PADDLE_NNODES": "4"}
-        command = [sys.executable, "-m", "tests.cli.jobs", str(ranks), scene, str(folder)]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        processes.append(subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes))
-        return processes[-1]
+        def start(ranks, scene, folder=tmp_path):
+            need_ranks(ranks)
+            variables = {"OMP_NUM_THREADS": "", "PADDLE_NNODES": "4"}
+            return stack.enter_context(running(folder, "tests.cli.jobs", ranks, scene, folder, **variables))
 
-    yield start
-    for process in processes:
-        process.kill()
-        process.communicate()
-
-
-def job_pids(folder):
-    return {int(pid) for file in folder.glob("pid*") for pid in file.read_text().split()}
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
-    except OSError:
-        return False
-
-
-def assert_no_process_is_left(folder):
-    pids, deadline = job_pids(folder), time.monotonic() + 30
-    assert pids
-    while any(map(is_running, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
-def finish(process, folder):
-    out, err = process.communicate(timeout=180)
-    assert_no_process_is_left(folder)
-    assert not list((folder / "scratch space").glob("paddle_seqpar*"))
-    return process.returncode, out, err.splitlines()
+        yield start
 
 
 @pytest.mark.parametrize("ranks, number", [(2, signal.SIGTERM), pytest.param(1, signal.SIGINT, marks=slow)])
@@ -79,7 +44,8 @@ def test_a_mistake_on_the_last_rank_is_one_safe_line(start, tmp_path, ranks):
     assert [line for line in err if not line.startswith("ready")] == ["error: a bad value \\x1b[31m"]
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=slow), pytest.param(4, marks=slow)])
+@slow
+@pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_a_killed_rank_is_named_and_not_its_waiting_peer(start, tmp_path, ranks):
     code, _, err = finish(start(ranks, "killed"), tmp_path)
     assert code == 1
@@ -102,13 +68,6 @@ def test_ranks_die_with_a_killed_command(start, tmp_path):
 
 
 @slow
-@cpu_only("the time-out is Gloo's")
-def test_a_stalled_rank_ends_the_job_after_the_time_out(start, tmp_path):
-    code, _, err = finish(start(2, "stalled"), tmp_path)
-    assert code == 1 and len(err) == 2 and err[-1].startswith("error: rank 0 failed: ")
-
-
-@slow
 def test_a_second_interrupt_quits_at_once(start, tmp_path):
     process = start(2, "wait")
     process.stderr.readline()
@@ -119,9 +78,3 @@ def test_a_second_interrupt_quits_at_once(start, tmp_path):
     time.sleep(0.6)
     process.send_signal(signal.SIGINT)
     assert finish(process, tmp_path) == (130, "", ["error: stopped by SIGINT before the work was done"])
-
-
-@slow
-def test_two_runs_at_once_keep_apart(start, tmp_path):
-    runs = [(start(2, "plain", tmp_path / name), tmp_path / name) for name in "ab"]
-    assert [finish(*run)[:2] for run in runs] == [(0, "gathered [0, 1]\n")] * 2

@@ -1,0 +1,47 @@
+"""The train command, with one fault in its second step: python -m tests.cli.faulty FAULT FOLDER ARGUMENTS..."""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from paddle_seqpar.cli import main, ranks
+from paddle_seqpar.cli.commands import train
+
+
+def train_with(config, fault, folder):
+    from paddle_seqpar import comm, training
+    from paddle_seqpar.training import blocks
+
+    rank = ranks.launched_rank()
+    Path(folder, f"pid{rank}").write_text(f"{os.getpid()} {os.getppid()}")
+    train_step, flush = training.Engine.train_step, blocks.BlockWriter.flush
+
+    def die_after_one_file(writer):
+        flush(writer)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def faulty_step(engine, batches):
+        if engine.global_step == 1 and fault == "stall":
+            comm.init_fleet(sep=2, timeout=2)  # only now, so that a slow start does not count
+            comm.barrier(comm.world_group()) if rank == 0 else os.kill(os.getpid(), signal.SIGSTOP)
+        if engine.global_step == 1 and rank == 1:
+            if fault == "full disk":
+                resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+            elif fault == "kill in a save":
+                blocks.BlockWriter.flush = die_after_one_file
+            elif fault == "another batch":
+                batches = [{name: rows[:, :-1] for name, rows in batch.items()} for batch in batches]
+        return train_step(engine, batches)
+
+    training.Engine.train_step = faulty_step
+    training.train(config)
+
+
+if __name__ == "__main__":
+    from tests.cli import faulty  # the ranks need its importable name
+
+    fault, folder, *arguments = sys.argv[1:]
+    train.run_on_ranks = lambda _, config: ranks.run_on_ranks(faulty.train_with, config, fault=fault, folder=folder)
+    sys.exit(main.main(["train", *arguments]))
