@@ -1,4 +1,4 @@
-"""The last commit, installed as users install it and run outside the checkout. Dependencies are those of this Python."""
+"""The last commit, installed as users install it and run outside the checkout. Dependencies are this Python's."""
 
 import json
 import os

@@ -51,7 +51,7 @@ class Prompt:
         self.stop_ids = self._stop_ids()
         for what, ids in (
             ("the prompt", self.source or self.ids),
-            ("stop_token", self.stop_ids if options.stop_token else ()),
+            ("stop_token", self.stop_ids if options.stop_token else []),
         ):
             if wrong := [token for token in ids if not 0 <= token < architecture.vocab_size]:
                 raise UsageError(

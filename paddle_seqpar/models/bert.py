@@ -83,7 +83,7 @@ class Bert(Transformer):
             order = Targets(_ORDER, batch[_ORDER], first, 2, SINGLE_LABEL)
             counts["order"] = order.count
         picked = upload(np.where(masked.places >= 0, labels.ravel()[masked.places], IGNORED_LABEL).reshape(1, -1))
-        fields = vars(context) | {"labels": picked, "counts": counts}
+        fields: dict[str, Any] = vars(context) | {"labels": picked, "counts": counts}
         return BertContext(**fields, first=first, targets=order, masked=masked)
 
     def loss_sums(self, hidden: Tensor, context: Any) -> dict[str, Tensor]:
@@ -109,7 +109,7 @@ class BertClassifier(Transformer):
         first, targets = FirstTokens(context), None
         if "labels" in batch:
             targets = Targets("labels", batch["labels"], first, architecture.num_labels, architecture.problem)
-        fields = vars(context) | {"counts": {"documents": targets.count} if targets else {}}
+        fields: dict[str, Any] = vars(context) | {"counts": {"documents": targets.count} if targets else {}}
         return BertContext(**fields, first=first, targets=targets, keeps_documents="document_ids" in batch)
 
     def loss_sums(self, hidden: Tensor, context: Any) -> dict[str, Tensor]:

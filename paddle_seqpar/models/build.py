@@ -62,7 +62,7 @@ def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
             if name in pretrained.fresh:
                 initialize([(name, parameter)], config.seed, config.architecture.init_std)
             else:
-                set_own_part(parameter, pretrained.read(name, placement(parameter).index))
+                set_own_part(parameter, pretrained.read(name, placement(parameter).slices))
     if comm.world_group().rank == 0:
         pretrained.report()
 

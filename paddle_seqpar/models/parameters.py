@@ -27,7 +27,7 @@ class Placement(NamedTuple):
     size: int
 
     @property
-    def index(self) -> tuple[slice, ...]:
+    def slices(self) -> tuple[slice, ...]:
         """Selects this rank's part of the whole tensor."""
         own = slice(self.start, self.start + self.size)
         return tuple(own if axis == self.axis else slice(0, extent) for axis, extent in enumerate(self.whole_shape))
@@ -59,7 +59,7 @@ def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std: float) 
     """
     for name, parameter in parameters:
         if parameter.ndim == 2:
-            rows, columns = placement(parameter).index
+            rows, columns = placement(parameter).slices
             values = _normal(derive_seed(seed, name), placement(parameter).whole_shape, rows, columns)
             set_own_part(parameter, values * np.float32(getattr(parameter, "init_std", std)))
 

@@ -62,4 +62,4 @@ class TrainingStep:
         documents = np.stack([np.zeros(_LENGTH, int), np.repeat([0, 1, -1], [41, 100, _LENGTH - 141])])
         result = Engine(model, config).train_step({"input_ids": ids, "document_ids": documents})
         updates = [on_host(parameter) - old for parameter, old in zip(model.parameters(), before)]
-        return np.array([result.loss, result.grad_norm]), updates, [placement(p).index for p in model.parameters()]
+        return np.array([result.loss, result.grad_norm]), updates, [placement(p).slices for p in model.parameters()]

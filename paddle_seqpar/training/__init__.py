@@ -14,7 +14,6 @@ _MODULE_OF = {
     "export": "exporting",
     "find_checkpoint": "run_folder",
     "load_weights": "checkpoint",
-    "read_manifest": "manifest",
     "train": "loop",
 }
 

@@ -30,7 +30,7 @@ def build(fields, **keys):
     for number, parameter in enumerate(p for p in model.parameters() if p.ndim == 1):
         where = placement(parameter)
         values = np.random.default_rng(number).normal(0.5, 0.2, where.whole_shape).astype("float32")
-        set_own_part(parameter, values[where.index])
+        set_own_part(parameter, values[where.slices])
     return model
 
 

@@ -12,9 +12,9 @@ from paddle_seqpar import comm
 from paddle_seqpar.models import build_model
 from paddle_seqpar.spec.config import load_config
 from paddle_seqpar.spec.errors import StorageError, UsageError
-from paddle_seqpar.training import Engine, blocks, load_weights, read_manifest, run_folder
+from paddle_seqpar.training import Engine, blocks, load_weights, run_folder
 from paddle_seqpar.training.checkpoint import load_checkpoint, save_checkpoint
-from paddle_seqpar.training.manifest import Progress
+from paddle_seqpar.training.manifest import Progress, read_manifest
 from paddle_seqpar.training.optimizer import MeshOptimizer
 from tests.ranks import on_ranks, run_on_ranks
 
