@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,7 +91,10 @@ def _survey(files: Sequence[Path]) -> dict[str, Any]:
                         else:
                             has_numbers, whole, highest = True, whole and value.is_integer(), max(highest, value)
                     if names and has_numbers:
-                        raise UsageError(f"label is {brief(label)}, but labels must be all numbers or all names")
+                        raise UsageError(
+                            f"label is {brief(label)}, but labels must be all numbers or all names, and "
+                            f"{brief(next(iter(names.values())))} is no number"
+                        )
                     if max(len(names), length) > MAX_LABELS:
                         raise UsageError(f"the labels pass the limit of {MAX_LABELS:,} classes")
     in_order = [names[name] for name in sorted(names)]
@@ -107,14 +111,19 @@ def _label_of(record: Mapping[str, Any]) -> Any:
     return given[0]
 
 
+def _tidy(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip()
+
+
 def _values(label: Any) -> list[float | str]:
     """Numbers and names. Tables export 1 as 1.0, "1" or true."""
     values: list[float | str] = []
     for value in label if isinstance(label, list) else [label]:
-        if isinstance(value, str) and _NUMBER.fullmatch(value.strip().lower()):
-            value = float(value)
-        if isinstance(value, str) and value.strip() and value.isprintable():
-            values.append(value.strip())
+        if isinstance(value, str):
+            value = _tidy(value)
+            value = float(value) if _NUMBER.fullmatch(value.lower()) else value
+        if isinstance(value, str) and value and value.isprintable():
+            values.append(value)
         elif isinstance(value, int | float) and abs(value) <= _LARGEST:
             values.append(float(value))
         else:
@@ -129,7 +138,7 @@ class LabelEncoder:
         fields = config.hf_fields
         self._count = fields["num_labels"]
         self._problem = fields["problem_type"] or (_REGRESSION if self._count == 1 else _SINGLE)
-        self._classes = {name.strip().casefold(): int(number) for number, name in fields["id2label"].items()}
+        self._classes = {_tidy(name).casefold(): int(number) for number, name in fields["id2label"].items()}
         self.identity = [self._problem, self._count, self._classes]
         self.shape = () if self._problem == _SINGLE else (self._count,)
 

@@ -37,7 +37,8 @@ def train(config: ConfigSource) -> Engine:
             check_kernel(config)
             config = with_classifier(config)
         if count := config.architecture.num_labels:
-            say(f"Training a head for {config.architecture.problem}, with num_labels {count}")
+            names = brief(list(config.hf_fields["id2label"].values()))
+            say(f"Training a head for {config.architecture.problem}, with num_labels {count}: {names}")
         batches = open_batches(config, "train")
         eval_batches = open_batches(config, "eval") if config.has_eval_data or config.eval_steps else None
         total_steps = config.max_steps or math.ceil(config.num_train_epochs * batches.steps_per_epoch)
