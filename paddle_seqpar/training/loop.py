@@ -12,6 +12,7 @@ from .. import comm, kernels
 from ..data import StepBatches, with_classifier
 from ..models import build_model
 from ..spec.config import Config, ConfigSource
+from ..spec.config_types import brief
 from . import run_folder
 from .engine import Engine
 from .evaluation import evaluate_batches
