@@ -12,10 +12,12 @@ from paddle.autograd import PyLayer
 from .. import comm
 from ..comm import Group
 from ..kernels import accumulator_dtype, add_matmul, cast, matmul, narrow, precise, widen, without_amp
+from ..offload import Store, Ticket
 from ..sequence.pieces import Assembly, add
 from ..sequence.vocab import logits_grad, token_losses
 from ..spec.masks import Span
 from ..spec.order import cut_into
+from ..streaming.lookahead import fetched_ahead
 from ..streaming.stand_ins import hand_over
 
 # Gradients are made before the loss scale is known, and float16 would flush the small ones to zero without this.
@@ -25,7 +27,7 @@ _FLOAT16_HEADROOM = 1024.0
 class _Sums(NamedTuple):
     """Gradients, `gain` times too large: hidden's by chunk, and the weight's and bias's in float32."""
 
-    hidden: list[Tensor]
+    hidden: list[Ticket]
     parameters: list[Tensor | None]
     gain: float
 
@@ -39,6 +41,7 @@ class Head:
     transposed: bool
     vocab_size: int
     group: Group
+    store: Store
     losses: Tensor | None = None
 
     @property
@@ -80,7 +83,7 @@ class Head:
             if dbias is not None:
                 dbias += dlogits.sum(0, dtype=dbias.dtype)
             if wanted[0]:
-                drows.append(summing.wait())
+                drows.append(self.store.put(summing.wait()))
             del dlogits
         by_shard = paddle.reshape(losses.take(), [shards, outer, inner])
         by_token = by_shard.transpose([1, 0, 2]).reshape(self.labels.shape)
@@ -91,8 +94,8 @@ class Head:
         """What a PyLayer returns for its inputs. `hidden` is that input's shape and dtype."""
         scale, (shape, dtype) = scale / sums.gain, hidden
         dhidden = Assembly(0, self.spans)
-        while sums.hidden:
-            dhidden.add(len(sums.hidden) - 1, cast(precise(sums.hidden.pop()) * scale, dtype))
+        for index, ticket in enumerate(fetched_ahead(sums.hidden, Ticket.prefetch)):
+            dhidden.add(index, cast(precise(ticket.take()) * scale, dtype))
         whole = dhidden.take()
         grads = [
             None if total is None else hand_over(x, total * scale) for x, total in zip(parameters, sums.parameters)

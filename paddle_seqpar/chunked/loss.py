@@ -10,8 +10,10 @@ import paddle
 from paddle import Tensor
 
 from .. import comm
+from ..attention.fpdt import Offload
 from ..comm import Group
 from ..kernels import accumulator_dtype, autocast_dtype, device_kind, without_amp
+from ..offload import open_store
 from ..sequence.host import on_device
 from ..sequence.layout import SequenceLayout, check_axis, cut_by, positive_int
 from ..sequence.ops import ScatterOp
@@ -40,6 +42,7 @@ def chunked_cross_entropy(
     chunk_size: int | None = None,
     group: Group | None = None,
     mp_group: Group | None = None,
+    offload: Offload = None,
 ) -> Any:
     """The float32 cross entropy of `hidden @ weight + bias`, with only `chunk_size` tokens' logits at a time.
 
@@ -57,6 +60,7 @@ def chunked_cross_entropy(
         mp_group: the ranks that share the vocabulary: by default fleet's if `weight.is_distributed`. Without a layout
             that says otherwise, labels are the same on all of them; hidden is too, or is their `ScatterOp` shard.
         vocab_size: the real size, where the shards are padded.
+        offload: where hidden's gradient waits for backward, as in `fpdt_attention`.
     """
     layout, axis = cut_by(labels) if layout in (None, cut_by(labels)[0]) else (layout, 1)
     group = comm.sep_group(layout.group if layout is not None and group is None else group)
@@ -85,6 +89,7 @@ def chunked_cross_entropy(
         by_rank = (1, mp_group.nranks, by_rank[2]) if gathers else by_rank
         tokens = default_loss_tokens(device_kind(), columns) if chunk_size is None else chunk_size
         size = max(positive_int(tokens, "chunk_size") // by_rank[1], 1)
+        store = open_store(offload)
         facts.update(hidden=list(hidden.shape), labels=list(labels.shape), chunk_size=size)
         facts["the checksum of labels (pass layout= if it gave each rank its own)"] = None if gathers else checksum
 
@@ -92,7 +97,7 @@ def chunked_cross_entropy(
     targets = counted.astype("int64") * labels.astype("int64")
     if gathers:
         targets, weights = (comm.all_gather(x.reshape([-1]), mp_group) for x in (targets, weights))
-    head = Head(targets, weights, by_rank, size, transposed, vocab_size, mp_group)
+    head = Head(targets, weights, by_rank, size, transposed, vocab_size, mp_group, store)
     wanted = [paddle.is_grad_enabled() and x is not None and not x.stop_gradient for x in (hidden, weight, bias)]
     layer = TokenLosses if reduction == "none" else SummedLoss
     groups = [group] if gathers else [group, sharers]

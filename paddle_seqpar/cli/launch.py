@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
 from pathlib import Path
 
 from ..spec.ports import reserved_port
+from ..spec.requirements import has_gpu_build
 from .ranks import threads_per_rank
 from .worker import die_with_parent
 
@@ -74,6 +74,6 @@ def _environment(ranks: int) -> dict[str, str]:
     environment["HF_HUB_OFFLINE"] = "1"  # the command has fetched all that the ranks need
     if sys.platform == "linux":
         environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if not any(metadata.distributions(name="paddlepaddle-gpu")):
+    if not has_gpu_build():
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # the launcher would deal these out even to a CPU build
     return environment

@@ -7,7 +7,7 @@ from paddle import Tensor, nn
 from .. import comm
 from ..chunked.ffn import chunked_ffn
 from ..chunked.loss import chunked_cross_entropy
-from ..kernels import cast, widen
+from ..kernels import cast, precise, widen
 from ..offload import Store
 from ..sequence.linear import column_linears
 from ..sequence.ops import GatherOp, ScatterOp
@@ -40,8 +40,8 @@ class Embedding(nn.Layer):
         ids = context.tokens if context.layout.mp_group.nranks > 1 else [concat(context.tokens, 1)]
         x = concat([widen(self.tokens(each)) for each in ids], 1)
         for table, name in ((self.positions, "position_ids"), (self.types, "token_type_ids")):
-            if table is not None:
-                x = x + nn.functional.embedding(context.local[name], widen(table))
+            if table is not None:  # in float32, as a row's gradient may be the sum over a whole sequence
+                x = x + cast(nn.functional.embedding(context.local[name], precise(table)), x.dtype)
         if self.norm is not None:
             x = self.norm(x)
         if self.rate:
@@ -76,6 +76,7 @@ class Head(nn.Layer):
             vocab_size=self.vocab_size,
             group=comm.solo_group(),
             mp_group=comm.mp_group(),
+            offload=store,
         )
 
     def logits(self, hidden: Tensor, table: Tensor, context: Context) -> Tensor:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ..kernels import cast, narrow, widen, write_span
+from ..kernels import cast, widen, write_span
 from ..spec.masks import Span
 
 
@@ -37,7 +37,7 @@ def pad_to(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 class Assembly:
-    """A tensor that is summed from pieces along an axis, in place, so that it never exists twice."""
+    """A tensor that is filled with pieces along an axis as they come, so that it never exists twice."""
 
     def __init__(self, axis: int, spans: Sequence[Span]) -> None:
         self._axis, self._spans = axis, spans
@@ -45,10 +45,6 @@ class Assembly:
         self._filled: set[int] = set()
 
     def add(self, index: int, piece: Tensor) -> None:
-        if self._whole is not None and index in self._filled:
-            piece = add(
-                self._whole if len(self._spans) == 1 else narrow(self._whole, self._axis, self._spans[index]), piece
-            )
         self._filled.add(index)
         if len(self._spans) == 1:
             self._whole = piece

@@ -10,6 +10,7 @@ MIB = 2**20
 # On a CPU, measured: Python, Paddle, Gloo and idle cached blocks. On a GPU, an allowance for CUDA's context and NCCL.
 _RUNTIME = {"cpu": 365 * MIB, "cuda": 3072 * MIB}
 _UPDATE_BUCKET = 2**22
+_QUEUED_COPIES = 1024 * MIB  # the sources of offloads that a GPU has not yet done
 
 
 class Memory(NamedTuple):
@@ -68,6 +69,7 @@ def _moments(run: Run) -> list[_Moment]:
     # One chunk at work: its graph and the gradients through it, and the exchanges and fetches in flight.
     token_wise = run.piece * (graph * config.recompute + 3 * model.intermediate_size / run.mp * run.computed)
     in_flight = (3 * run.piece * (q + kv) + 4 * chunk * own_q) * run.stored + chunk * (own_q + 2 * own_kv) * FLOAT32
+    in_flight += _QUEUED_COPIES * (offloads and run.device == "cuda")
     logits = run.loss_tokens * run.vocabulary_columns * (FLOAT32 if run.device == "cpu" else 2 * run.stored + FLOAT32)
 
     all_gradients, head, layer = (n * FLOAT32 for n in (run.parameters, run.table_parameters, run.layer_parameters))
@@ -78,14 +80,14 @@ def _moments(run: Run) -> list[_Moment]:
         in_store, on_device = in_store + (layers + waiting) * stored, on_device + (layers + waiting) * pinned + source
         return _Moment(gradients, on_device + in_store * (not offloads), in_store * offloads)
 
+    through_all = max(earlier, head + run.layers * layer)
+    at_work = hidden + token_wise + in_flight
+    bucket = max(min(_UPDATE_BUCKET, run.parameters), run.table_parameters)
     return [
-        moment(earlier + head, run.layers, hidden, 3 * hidden + logits),  # the loss
-        moment(earlier + 2 * head, run.layers, hidden, 2 * hidden),  # scaling its gradients
-        moment(
-            max(earlier, head + layer), run.layers, attending, 2 * hidden + token_wise + in_flight
-        ),  # the last layer
-        moment(max(earlier, head + run.layers * layer), 1, attending, 2 * hidden + token_wise + in_flight),  # the first
-        _Moment(
-            all_gradients, 2 * FLOAT32 * max(min(_UPDATE_BUCKET, run.parameters), run.table_parameters), 0
-        ),  # the update
+        moment(earlier + head, run.layers, 2 * hidden, 2 * hidden + logits),  # the loss
+        moment(earlier + 2 * head, run.layers, 2 * hidden, hidden),  # scaling its gradients
+        moment(max(earlier, head + layer), run.layers, attending, at_work),  # backward through the last layer
+        moment(through_all, 1, attending, at_work),  # and the first
+        moment(through_all, 0, hidden, 2 * hidden),  # joining the pieces of that one's input gradient
+        _Moment(all_gradients, 2 * FLOAT32 * bucket, 0),  # the update
     ]

@@ -1,7 +1,7 @@
 """Clear errors for packages that are missing or too old."""
 
 import re
-from importlib import import_module
+from importlib import import_module, metadata
 from types import ModuleType
 
 OLDEST_PADDLE = (3, 3)
@@ -20,6 +20,11 @@ def require_paddle() -> None:
     release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
     if (0, 0) < release < OLDEST_PADDLE:  # builds from source call themselves 0.0.0
         raise MissingPackageError(f"paddle_seqpar needs PaddlePaddle 3.3 or later, found {version}: {_INSTALL_PADDLE}")
+
+
+def has_gpu_build() -> bool:
+    """Whether Paddle's GPU build is installed, without importing it."""
+    return any(metadata.distributions(name="paddlepaddle-gpu"))
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

@@ -67,7 +67,7 @@ class Job(ABC):
         outputs = [view(output.detach()) for output in self.forward()]
         self.conditions.finish()
         for cut in self._cuts:
-            cut.release(self.store if self.differentiable and not self.keeps_graphs else None)
+            cut.release(self.store, keep_pieces=self.differentiable and not self.keeps_graphs)
         return outputs
 
     def _run_backward(self, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:

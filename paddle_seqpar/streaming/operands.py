@@ -9,10 +9,11 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import cast, narrow
-from ..offload import Store, Ticket
-from ..sequence.pieces import Assembly
+from ..offload import DeviceStore, Store, Ticket
+from ..sequence.pieces import Assembly, add
 from ..spec.errors import UsageError
 from ..spec.masks import Span
+from .lookahead import fetched_ahead
 
 
 def as_leaf(x: Tensor, needs_grad: bool = True) -> Tensor:
@@ -30,18 +31,21 @@ class Cut:
         self._axis, self._spans = axis, spans
         self._shape, self.dtype = tensor.shape, tensor.dtype
         self._tickets: list[Ticket] = []
-        self._grad = Assembly(axis, spans or [Span(0, 1)])
+        self._store: Store = DeviceStore()
+        self._grads: dict[int, Ticket] = {}
 
     def piece(self, index: int) -> Tensor:
         if self.tensor is None:
             return self._tickets[index].get()
         return narrow(self.tensor, self._axis, self._spans[index]) if self._spans else self.tensor
 
-    def release(self, store: Store | None) -> None:
-        """Let go of the tensor, keeping its pieces in the store if one is given."""
-        if store is not None:
+    def release(self, store: Store, keep_pieces: bool) -> None:
+        """Let go of the tensor. The pieces of its gradient will wait in the store, and so do its own if kept."""
+        if keep_pieces:
             self._tickets = [store.put(self.piece(index).detach()) for index in range(len(self._spans) or 1)]
         self.tensor = None
+        if len(self._spans) > 1:
+            self._store = store
 
     def prefetch(self, index: int) -> None:
         if self._tickets:
@@ -53,11 +57,17 @@ class Cut:
 
     def add_grad(self, index: int, grad: Tensor | None) -> None:
         if self.needs_grad and grad is not None:
-            self._grad.add(index, cast(grad.detach(), self.dtype))
+            grad = cast(grad.detach(), self.dtype)
+            self._grads[index] = self._store.put(add(self._grads[index].take(), grad) if index in self._grads else grad)
 
     def take_grad(self) -> Tensor:
-        grad = self._grad.take()
-        return paddle.zeros(self._shape, self.dtype) if grad is None else grad
+        """The whole gradient exists only from here, when the op has freed everything else."""
+        if not self._grads:
+            return paddle.zeros(self._shape, self.dtype)
+        whole = Assembly(self._axis, self._spans or [Span(0, 1)])
+        for index in fetched_ahead(sorted(self._grads), lambda index: self._grads[index].prefetch()):
+            whole.add(index, self._grads.pop(index).take())
+        return whole.take()
 
 
 Operand: TypeAlias = Cut | Tensor  # a plain tensor goes whole to every piece

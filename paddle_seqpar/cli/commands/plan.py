@@ -2,7 +2,6 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Iterable, Sequence
-from importlib.metadata import distributions
 from typing import Annotated, Any
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
@@ -11,6 +10,7 @@ from ...spec.config import Config
 from ...spec.costs import Run
 from ...spec.errors import UsageError
 from ...spec.memory import estimate_memory
+from ...spec.requirements import has_gpu_build
 from ...spec.search import USABLE_SHARE, longest_runs
 from ..display import print_result
 
@@ -45,8 +45,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(config: Config, options: Namespace) -> None:
     if options.devices and not options.memory:
         raise UsageError("--devices needs --memory, the size of one device, such as 80GiB")
-    has_gpu_build = next(iter(distributions(name="paddlepaddle-gpu")), None) is not None
-    device = options.device or ("cuda" if options.devices or has_gpu_build else "cpu")
+    device = options.device or ("cuda" if options.devices or has_gpu_build() else "cpu")
     planned = Run(config, config.architecture, device)
     print_result(_search(planned, options) if options.devices else _describe(planned, options.memory))
 
@@ -128,9 +127,11 @@ def _bytes(size: float) -> str:
 
 
 def _parsed(kind: type, limits: Any, expected: str) -> Callable[[str], int]:
+    checked: Any = Annotated[kind, limits]
+
     def parse(text: str) -> int:
         try:
-            return TypeAdapter(Annotated[kind, limits]).validate_python(text)
+            return TypeAdapter(checked).validate_python(text)
         except ValidationError:
             raise ArgumentTypeError(f"got {text!r}, but needs {expected}") from None
 
