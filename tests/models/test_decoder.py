@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
@@ -5,6 +7,7 @@ from paddle.base import core
 
 import paddle_seqpar as sp
 from paddle_seqpar import comm
+from paddle_seqpar.offload import disk
 from tests import plain
 from tests.attention.cases import assert_close
 from tests.ranks import on_ranks, run_on_ranks
@@ -145,7 +148,8 @@ def test_doubling_the_length_adds_only_a_few_local_hidden_states():
     # Logits would be 10 of them, the feed-forward's activations 12 a layer, and one head's scores over 100.
     assert bytes_per_token(training=False) < 5
     assert bytes_per_token(training=True, recompute=True) < 12
-    assert bytes_per_token(training=True, recompute=True, offload="disk") < 4.5
+    with mock.patch.object(disk, "PENDING_BYTES", 0):  # or the peak would depend on how fast the disk is
+        assert bytes_per_token(training=True, recompute=True, offload="disk") < 3.5
 
 
 @on_ranks(mp=2, sep=2)

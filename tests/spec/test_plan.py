@@ -8,6 +8,7 @@ from paddle.base import core
 
 import paddle_seqpar as sp
 from paddle_seqpar.comm.gloo import GlooTransport
+from paddle_seqpar.offload import disk
 from paddle_seqpar.spec.config import load_config
 from paddle_seqpar.spec.costs import Run, causal_pairs
 from paddle_seqpar.spec.memory import estimate_memory
@@ -49,7 +50,9 @@ def test_parameters_are_those_of_the_built_model(fields):
 
 
 @on_cpu
-@pytest.mark.parametrize("keys", [{}, {"recompute": True}, {"recompute": True, "offload": "disk"}], ids=str)
+@pytest.mark.parametrize(  # in the last, the loss is clearly the fullest moment
+    "keys", [{}, {"recompute": True}, {"recompute": True, "offload": "disk", "model.vocab_size": 2048}], ids=str
+)
 @on_ranks(sep=2)
 def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
     runs = [planned({"model": SMALL}, sep_parallel_size=2, chunk_size=512, max_seq_len=n, **keys) for n in (3072, 4096)]
@@ -62,6 +65,7 @@ def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GlooTransport, "all_to_all", counted)
+        patch.setattr(disk, "PENDING_BYTES", 0)  # or the peak would depend on how fast the disk is
         for run in runs:
             ids = np.zeros((1, run.config.max_seq_len), int)
             sent.append(0)
