@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from ..kernels import precise, upload
+from ..kernels import cast, precise, upload
 from ..sequence.batch import IGNORED_LABEL
 from ..sequence.sums import sum_over_ranks
 from ..spec.architecture import Architecture, Problem
@@ -112,6 +112,7 @@ class Classifier(nn.Layer):
 
     def forward(self, hidden: Tensor, first: FirstTokens) -> Tensor:
         """-> float32 `[count, outputs]`, for the first tokens that this rank holds."""
-        pooled = self.pooler(first.picks.take(hidden)).tanh()
+        tokens = first.picks.take(hidden)
+        pooled = cast(precise(self.pooler(tokens)).tanh(), tokens.dtype)
         with local_rng():
             return precise(self.output(dropout(pooled, self.rate, self.training)))

@@ -88,6 +88,7 @@ def test_masking_depends_on_the_seed_and_the_sample_alone(model_type, tmp_path):
     [
         ([0, 2, "1", 1.0, True], {}, "single", [0, 2, 1, 1, 1]),
         (["Good", " bad", "good"], {}, "single", [1, 0, 1]),
+        (["très bon", "tre\u0300s\u00a0bon", "mal"], {}, "single", [1, 1, 0]),
         (["good", "bad"], {"id2label": {0: "Good", 1: "Bad", 2: "Odd"}}, "single", [0, 1]),
         ([1, 2.5, "-1e-1"], {}, "regression", [[1], [2.5], [-0.1]]),
         ([1, 4], {"num_labels": 1}, "regression", [[1], [4]]),

@@ -11,6 +11,7 @@ from paddle_seqpar import comm, kernels
 
 from ..attention.cases import check_attention, draw_case
 from ..comm.test_collectives import check_all_to_all, check_collectives
+from ..models.families import BERT, T5, bert_batch, t5_batch
 from ..ranks import on_ranks, run_on_ranks
 from ..training.support import llama_engine, token_batch
 from . import pretend_gpu
@@ -133,3 +134,20 @@ def test_a_bf16_llama_with_host_offload_trains_as_in_one_cpu_process(layout, rec
         assert numbers == pytest.approx(expected, rel=1e-2)
         assert used >= {"flash_attn_grad", "offload", "reload", "all_to_all", "fused_linear_param_grad_add"}
         assert used >= {"fused_rms_norm_ext_grad", "fused_rotary_position_embedding"}
+
+
+def family_steps(fields, make_batch, **keys):
+    engine = llama_engine(bf16=True, model=fields, recompute=True, **keys)
+    steps = [engine.train_step(make_batch(0, 20)) for _ in range(2)]
+    return [number for step in steps for number in (step.loss, step.grad_norm)]
+
+
+@pytest.mark.parametrize(
+    ("fields", "make_batch"), [(BERT, bert_batch), (T5 | {"num_layers": 1}, t5_batch)], ids=["bert", "t5"]
+)
+@on_ranks()
+def test_bert_and_t5_train_on_a_gpu_as_on_a_cpu(fields, make_batch):
+    expected = family_steps(fields, make_batch)
+    with pretend_gpu() as gpu:
+        assert family_steps(fields, make_batch, offload="host") == pytest.approx(expected, rel=5e-2)
+        assert "flash_attn_grad" in gpu.names() or "flash_attn_unpadded_grad" in gpu.names()

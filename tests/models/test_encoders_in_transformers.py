@@ -110,6 +110,7 @@ def test_an_export_goes_to_transformers_and_back(fields, label, make_batch, torc
 
     (head_class,) = json.loads((tmp_path / "ours" / "config.json").read_text())["architectures"]
     theirs, report = getattr(transformers, head_class).from_pretrained(tmp_path / "ours", output_loading_info=True)
+    report["missing_keys"] -= {"cls.predictions.bias"} if "tie_word_embeddings" in fields else set()  # unused there
     assert not any(report.values())
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "ours")
     batch = (
