@@ -20,7 +20,7 @@ max_seq_len: 4096
 sep_parallel_size: 2
 chunk_size: 1024
 
-max_steps: 500
+max_steps: 350
 learning_rate: 3.0e-3
 min_lr: 3.0e-4
 warmup_steps: 20

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from typing import Any
 
 ROUNDS = 3
+ENOUGH_SECONDS = 40  # for each case; Paddle's own attention takes that long on a CPU
 
 
-def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: int, dim: int, **mask: int) -> Any:
+def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: int, dim: int, **options: int) -> Any:
     import numpy as np
     import paddle
 
@@ -24,15 +25,16 @@ def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: in
 
     dtype = "float32" if device == "cpu" else "bfloat16"
     q, k, v, dout = (paddle.randn([1, length, n, dim]).astype(dtype) for n in (heads, kv_heads, kv_heads, heads))
-    ids = np.arange(length)[None] // mask["document"] if "document" in mask else None
+    ids = np.arange(length)[None] // options["document"] if "document" in options else None
 
     def run() -> None:
+        os.environ["OMP_NUM_THREADS"] = str(options.get("threads", 1))
         inputs = [x.detach() for x in (q, k, v)]
         for x in inputs:
             x.stop_gradient = False
         if library == "ours":
             layout = sp.SequenceLayout(length, 2048 if device == "cpu" else None)
-            out = sp.fpdt_attention(*inputs, layout, window=mask.get("window"), document_ids=ids)
+            out = sp.fpdt_attention(*inputs, layout, window=options.get("window"), document_ids=ids)
         else:
             out = paddle.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
         out.backward(dout)
@@ -44,7 +46,7 @@ def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: in
 def torch_case(library: str, device: str, length: int, heads: int, kv_heads: int, dim: int) -> Any:
     import torch
 
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    torch.set_num_threads(1)
     like = {"device": device, "dtype": torch.float32 if device == "cpu" else torch.bfloat16}
     inputs = [torch.randn(1, n, length, dim, requires_grad=True, **like) for n in (heads, kv_heads, kv_heads)]
     dout = torch.randn_like(inputs[0])
@@ -69,5 +71,7 @@ if __name__ == "__main__":
     make = torch_case if library == "torch" else paddle_case
     runs = [make(library, device, **case) for case in json.loads(cases)]
     # The cases take turns, so that a slow spell of the machine does not fall on one of them alone.
-    rounds = [[seconds_of(run) for run in runs] for _ in range(ROUNDS)]
+    rounds: list[list[float]] = []
+    while len(rounds) < ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS * len(runs):
+        rounds.append([seconds_of(run) for run in runs])
     print(json.dumps([min(each) for each in zip(*rounds)]))

@@ -47,20 +47,19 @@ class Runner:
     def ranks(self) -> int:
         return 1 if self.gpus == 1 else 2
 
-    def ceiling(self) -> float | None:
-        """One CPU core's GFLOP/s."""
+    def ceiling(self, cores: int = 1) -> float | None:
+        """The GFLOP/s of that many CPU cores at once, which may be less than that many times one's."""
         if self.gpus or not shutil.which("cc"):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             program = Path(scratch, "ceiling")
             self._last_line(["cc", "-O2", "-march=native", "-ffp-contract=fast", HERE / "ceiling.c", "-o", program])
-            return float(self._last_line([program]))
+            copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(cores)]
+            return sum(float(copy.communicate()[0]) for copy in copies)
 
-    def attention(self, library: str, cases: list[dict[str, int]], threads: int = 1) -> list[float]:
+    def attention(self, library: str, cases: list[dict[str, int]]) -> list[float]:
         python = self.peer_python if library == "torch" else sys.executable
-        return json.loads(
-            self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)], threads)
-        )
+        return json.loads(self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)]))
 
     def config(self, length: int, **keys: Any) -> Config:
         return load_config(CONFIG, self._overrides(length, keys))
@@ -82,8 +81,9 @@ class Runner:
         flags = [word for key, value in overrides.items() for word in (f"--{key}", value)]
         self._last_line([sys.executable, *program, CONFIG, *flags])
         lines = [json.loads(line) for line in (self.last_run / "metrics.jsonl").read_text().splitlines()]
-        self._steps[name] = Step(min(line["step_seconds"] for line in lines), lines[-1]["peak_memory_bytes"])
-        return self._steps[name]
+        step = Step(min(line["step_seconds"] for line in lines), lines[-1]["peak_memory_bytes"])
+        self._steps.setdefault(name, step)
+        return step
 
     def peer_train(self, length: int, recipe: str) -> Step:
         if (length, recipe) not in self._steps:
@@ -99,11 +99,11 @@ class Runner:
     def _overrides(self, length: int, keys: dict[str, Any]) -> dict[str, Any]:
         return {"max_seq_len": length, "sep_parallel_size": self.ranks, "bf16": bool(self.gpus), **keys}
 
-    def _last_line(self, command: list[Any], threads: int = 1) -> str:
+    def _last_line(self, command: list[Any]) -> str:
         words, log = [str(word) for word in command], self.folder / "last.log"
         # DeepSpeed builds an extension with the ninja that lies beside its Python.
         path = os.pathsep.join([os.path.dirname(words[0]), os.environ["PATH"]])
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PATH": path}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": path}
         with log.open("w") as errors:
             finished = subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True)
         if finished.returncode:

@@ -39,10 +39,18 @@ def kernel(runner: Runner) -> None:
     for name, rate in zip(VARIANTS, variants):
         report(name, f"{rate:.1f} GFLOP/s", f"{rate / ours:.0%} of the first")
     if not runner.gpus:
-        rate = _gflops(BASE, *runner.attention("ours", [BASE], threads=2))
-        report("two threads", f"{rate:.1f} GFLOP/s", f"{rate / ours:.2f}x one")
+        threads(runner)
     one, packed = runner.attention("ours", [BASE | {"length": 16384} | mask for mask in ({}, {"document": 1024})])
     report("16 documents in 16,384 tokens", f"{packed:.3f} s", f"{one / packed:.1f}x one document")
+
+
+def threads(runner: Runner) -> None:
+    """The same attention on two threads"""
+    one, two = runner.attention("ours", [BASE, BASE | {"threads": 2}])
+    report("two threads", f"{_gflops(BASE, two):.1f} GFLOP/s", f"{one / two:.2f}x one")
+    alone, together = runner.ceiling(), runner.ceiling(cores=2)
+    if alone and together:
+        report("the ceiling of two cores", f"{together:.1f} GFLOP/s", f"{together / alone:.2f}x one")
 
 
 def step(runner: Runner) -> None:
@@ -60,11 +68,12 @@ def step(runner: Runner) -> None:
         report(label, f"{seconds:.2f} s", *share)
         report(f"DeepSpeed-Ulysses, {recipe}", f"{peer:.2f} s", f"ours is {peer / seconds:.2f}x")
 
-    plain = runner.train(STEP_LENGTH, clocked=not runner.gpus).seconds
+    plain = runner.train(STEP_LENGTH).seconds
     if not runner.gpus:
+        clocked = runner.train(STEP_LENGTH, clocked=True).seconds
         clocks = [json.loads(path.read_text())[-1] for path in runner.last_run.glob("collectives-*.json")]
         cost, with_waits = sum(map(min, zip(*clocks))), sum(map(sum, clocks)) / len(clocks)
-        report("collectives, and with waits for the other rank", f"{cost / plain:.1%}", f"{with_waits / plain:.1%}")
+        report("collectives; with waits for the other rank", f"{cost / clocked:.1%}", f"{with_waits / clocked:.1%}")
     compare("paddle_seqpar", plain, "plain")
     kept = runner.train(STEP_LENGTH, recompute=True).seconds
     offloaded = runner.train(STEP_LENGTH, recompute=True, offload="disk").seconds
