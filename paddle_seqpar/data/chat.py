@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from ..spec.requirements import import_extra
 from .indexed import IGNORED_LABEL
 from .tokenizer import Tokenizer
 
+ROW_FIELDS = ("messages", "tools")  # what `ChatFormat.encode` reads of a row
 MAX_MESSAGES = 4096
 MAX_RENDERED_CHARACTERS = 2**27
 _MAX_RANGE_ITEMS = 2**24
@@ -31,6 +33,8 @@ class ChatFormat:
             )
         self._tokenizer = tokenizer
         self._range_items = 0
+        # Warnings for the log, each with the number of conversations that it holds for.
+        self.warnings = Counter[str]()
         # transformers' own tag only marks the assistant's text, which is found here without it.
         source = _GENERATION_TAG.sub(lambda m: m[1] + ("endif" if m[2] else "if true") + m[3], tokenizer.chat_template)
         environment = _sandbox()
@@ -40,9 +44,9 @@ class ChatFormat:
         except Exception as error:  # a template is the user's program, and may fail in any way
             raise UsageError(f"the chat template is not valid Jinja: {error}") from None
 
-    def encode(self, messages: Any, tools: Any = None) -> tuple[list[int], list[int]]:
+    def encode(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
         """The conversation's ids, and labels that are the same ids in the assistant's turns and -100 elsewhere."""
-        messages = _checked(messages)
+        messages, tools = _checked(row["messages"]), row.get("tools")
         text = self.render(messages, tools)
         ids = self._tokenizer.encode(text)
         labels = [IGNORED_LABEL] * len(ids)

@@ -76,7 +76,7 @@ class _DocumentEncoder:
         if "input_ids" in record:
             self._writer.add(*self._given_ids(record))
         elif "messages" in record:
-            ids, labels = self._chat.encode(record["messages"], record.get("tools"))
+            ids, labels = self._chat.encode(record)
             self._writer.add(self._in_vocabulary(ids, "token id"), labels)
         elif "text" in record:
             for part in self._framed(encode_text(self._tokenizer, record["text"], "text")):

@@ -62,7 +62,7 @@ def in_blocks(tokenizer, text, size):
 
 
 def counted_turns(tokenizer, messages):
-    ids, labels = ChatFormat(tokenizer).encode(messages)
+    ids, labels = ChatFormat(tokenizer).encode({"messages": messages})
     assert all(label in (token, -100) for token, label in zip(ids, labels, strict=True))
     turns = [[]]
     for label in labels:
@@ -145,7 +145,7 @@ def test_a_template_is_sandboxed(template, cause):
     tokenizer = ByteTokenizer()
     tokenizer.chat_template = template
     with pytest.raises(UsageError, match=cause):
-        ChatFormat(tokenizer).encode(CHAT)
+        ChatFormat(tokenizer).encode({"messages": CHAT})
 
 
 def test_a_broken_tokenizer_is_named(folder):
@@ -175,7 +175,8 @@ def test_a_real_chat_template_matches_transformers():
 
     name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [m | {"role": m["role"].lower()} for m in CHAT]
     ours, theirs = load_tokenizer(load_config({"tokenizer": name})), AutoTokenizer.from_pretrained(name)
-    assert ChatFormat(ours).encode(chat)[0] == theirs.apply_chat_template(chat, return_dict=True)["input_ids"]
+    ids, _ = ChatFormat(ours).encode({"messages": chat})
+    assert ids == theirs.apply_chat_template(chat, return_dict=True)["input_ids"]
     assert [theirs.decode(turn) for turn in counted_turns(ours, chat)] == ["the end<|im_end|>\n", "then<|im_end|>\n"]
 
 
