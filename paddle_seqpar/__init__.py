@@ -3,56 +3,23 @@
 Names load on first use, so that importing the package, `--help` and `plan` never import Paddle.
 """
 
+import ast
 from importlib import import_module
+from pathlib import Path
 from typing import Any
+
+from .requirements import require_paddle
 
 __version__ = "0.1.0"
 
-_PUBLIC_NAMES: dict[str, tuple[str, ...]] = {
-    "comm": ("CommunicationError", "init_fleet", "prepare_fleet"),
-    "offload": ("DeviceStore", "DiskStore", "HostStore", "Store"),
-    "sequence.hooks": (
-        "create_fused_allreduce_gradient_hook",
-        "create_non_fused_allreduce_gradient_hook",
-        "is_sequence_parallel_parameter",
-        "mark_as_sequence_parallel_parameter",
-        "register_sequence_parallel_allreduce_hooks",
-    ),
-    "sequence.linear": (
-        "ColumnSequenceParallelLinear",
-        "RowSequenceParallelLinear",
-        "SPInnerOverlapLinear",
-        "is_fused_linear_param_grad_add_supported",
-        "is_fused_matmul_bias_supported",
-    ),
-    "sequence.ops": (
-        "AllGatherOp",
-        "GatherOp",
-        "MPScale",
-        "ReduceScatterOp",
-        "ScatterOp",
-        "all_gather",
-        "reduce_scatter",
-        "scatter",
-    ),
-    "sequence.vocab": ("VocabParallelEmbedding", "vocab_parallel_cross_entropy"),
-    "attention.functional": ("fpdt_attention",),
-    "attention.layer": ("FPDTAttention",),
-    "attention.registry": ("paddleformers_attention",),
-    "attention.rotary": ("RotaryEmbedding",),
-    "attention.ulysses": ("DistributedAttention", "all_to_all"),
-    "chunked.ffn": ("chunked_ffn",),
-    "chunked.loss": ("chunked_cross_entropy",),
-    "chunked.recompute": ("recompute",),
-    "models": ("build_model",),
-    "sequence.batch": ("shard_batch",),
-    "sequence.row_indices": ("document_ids_from_row_indices",),
-    "sequence.layout": ("SequenceLayout",),
-    "streaming.conditions": ("local_rng",),
-    "training": ("Engine", "TrainStep", "evaluate", "export", "load_weights", "train"),
-    "spec.errors": ("StorageError", "UsageError"),
+# The public names are listed once, in the stub that editors and type checkers read.
+_MODULE_OF = {
+    alias.name: node.module
+    for node in ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")).body
+    if isinstance(node, ast.ImportFrom)
+    for alias in node.names
 }
-_MODULE_OF = {name: module for module, names in _PUBLIC_NAMES.items() for name in names}
+_WITHOUT_PADDLE = ("errors", "checkpoint.exporting")
 
 __all__ = sorted(_MODULE_OF)
 
@@ -61,8 +28,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     module = _MODULE_OF[name]
-    if not module.startswith("spec."):
-        import_module(".spec.requirements", __name__).require_paddle()
+    if module not in _WITHOUT_PADDLE:
+        require_paddle()
     globals()[name] = value = getattr(import_module(f".{module}", __name__), name)
     return value
 

@@ -22,8 +22,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from paddle_seqpar.comm import init_fleet
-from paddle_seqpar.spec.ports import reserved_port
+from paddle_seqpar.compat.ports import reserved_port
+from paddle_seqpar.distributed import init_fleet
 
 from .pool import Pool, in_rank, rank_environment
 

@@ -56,7 +56,7 @@ def test_an_example_runs_and_prints_the_same_on_two_ranks(name, tmp_path, monkey
 @pytest.mark.parametrize("line", COMMANDS)
 def test_a_command_has_real_options_and_keys(line, monkeypatch):
     monkeypatch.chdir(ROOT)
-    monkeypatch.setattr("paddle_seqpar.spec.config.Config.has_model", False)  # or a hub name would be fetched
+    monkeypatch.setattr("paddle_seqpar.config.schema.Config.has_model", False)  # or a hub name would be fetched
     command, *words = shlex.split(re.sub(r"\brun\.yaml", "configs/bench.yaml", line), comments=True)[1:]
     assert parse([command, *words])[0].__name__.endswith(command)
 

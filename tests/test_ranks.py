@@ -5,7 +5,7 @@ import os
 import paddle.distributed as dist
 import pytest
 
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
 
 from .ranks import run_on_fresh_ranks, run_on_ranks
 
@@ -13,7 +13,7 @@ from .ranks import run_on_fresh_ranks, run_on_ranks
 def fail_while_others_wait():
     if dist.get_rank() == 1:
         raise ValueError("only here")
-    comm.barrier(comm.sep_group())
+    distributed.barrier(distributed.sep_group())
 
 
 def test_one_ranks_failure_is_reported_and_its_pool_replaced():

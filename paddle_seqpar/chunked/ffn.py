@@ -7,14 +7,14 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..attention.fpdt import Offload
+from ..context_parallel.fpdt import Offload
+from ..context_parallel.layout import positive_int
+from ..errors import UsageError
 from ..kernels import device_kind, narrow
 from ..offload import Store, open_store
-from ..sequence.layout import positive_int
-from ..sequence.pieces import Assembly
-from ..spec.errors import UsageError
-from ..spec.masks import Span
-from ..spec.order import cut_into, default_piece_size
+from ..planning.masks import Span
+from ..planning.order import cut_into, default_piece_size
+from ..sequence_parallel.pieces import Assembly
 from ..streaming.arguments import Arguments
 from ..streaming.job import Job
 from ..streaming.lookahead import fetched_ahead

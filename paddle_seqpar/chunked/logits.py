@@ -9,14 +9,14 @@ import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from .. import comm
-from ..comm import Group
+from .. import distributed
+from ..distributed import Group
 from ..kernels import accumulator_dtype, add_matmul, cast, matmul, narrow, precise, widen, without_amp
 from ..offload import Store, Ticket
-from ..sequence.pieces import Assembly, add
-from ..sequence.vocab import logits_grad, token_losses
-from ..spec.masks import Span
-from ..spec.order import cut_into
+from ..planning.masks import Span
+from ..planning.order import cut_into
+from ..sequence_parallel.pieces import Assembly, add
+from ..sequence_parallel.vocab import logits_grad, token_losses
 from ..streaming.lookahead import fetched_ahead
 from ..streaming.stand_ins import hand_over
 
@@ -53,7 +53,7 @@ class Head:
         hidden, weight, bias = tensors[0], tensors[1], tensors[2] if len(tensors) > 2 else None
         rows, weight = hidden.reshape([-1, hidden.shape[-1]]), widen(cast(weight, dtype))
         outer, shards, inner = self.by_rank
-        token_group = self.group if shards > 1 else comm.solo_group()
+        token_group = self.group if shards > 1 else distributed.solo_group()
         gain = _FLOAT16_HEADROOM if weight.dtype == paddle.float16 and upstream is None else 1.0
         labels, factors = (
             x.reshape(self.by_rank).transpose([1, 0, 2]).reshape([shards, -1])
@@ -63,7 +63,7 @@ class Head:
         dweight = paddle.zeros(weight.shape, accumulator_dtype(weight)) if wanted[1] else None
         dbias = paddle.zeros(bias.shape, accumulator_dtype(bias)) if wanted[2] and bias is not None else None
         for index, span in enumerate(self.spans):
-            x = cast(comm.all_gather(narrow(rows, 0, span), token_group), weight.dtype)
+            x = cast(distributed.all_gather(narrow(rows, 0, span), token_group), weight.dtype)
             logits = matmul(x, weight, transpose_b=self.transposed)
             logits = logits if bias is None else add(logits, bias)
             targets = narrow(labels, 1, span).reshape([-1])
@@ -76,7 +76,7 @@ class Head:
             dlogits = logits_grad(logits, targets, lse, factor, self.vocab_size, self.group)
             del logits
             if wanted[0]:
-                start = comm.start_reduce_scatter if shards > 1 else comm.start_all_reduce
+                start = distributed.start_reduce_scatter if shards > 1 else distributed.start_all_reduce
                 summing = start(matmul(dlogits, weight, transpose_b=not self.transposed), self.group)
             if dweight is not None:
                 dweight = add_matmul(dweight, *((dlogits, x) if self.transposed else (x, dlogits)), transpose_a=True)

@@ -9,18 +9,18 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import comm
-from ..attention.fpdt import Offload
-from ..comm import Group
+from .. import distributed
+from ..context_parallel.fpdt import Offload
+from ..context_parallel.host import on_device
+from ..context_parallel.layout import SequenceLayout, check_axis, cut_by, positive_int
+from ..distributed import Group
+from ..errors import UsageError
 from ..kernels import accumulator_dtype, autocast_dtype, device_kind, without_amp
 from ..offload import open_store
-from ..sequence.host import on_device
-from ..sequence.layout import SequenceLayout, check_axis, cut_by, positive_int
-from ..sequence.ops import ScatterOp
-from ..sequence.pieces import resized
-from ..sequence.sums import mean_over_ranks, sum_over_ranks
-from ..spec.errors import UsageError
-from ..spec.order import default_loss_tokens
+from ..planning.order import default_loss_tokens
+from ..sequence_parallel.ops import ScatterOp
+from ..sequence_parallel.pieces import resized
+from ..sequence_parallel.sums import mean_over_ranks, sum_over_ranks
 from .logits import Head, SummedLoss, TokenLosses
 
 REDUCTIONS = ("mean", "sum", "none")
@@ -63,13 +63,18 @@ def chunked_cross_entropy(
         offload: where hidden's gradient waits for backward, as in `fpdt_attention`.
     """
     layout, axis = cut_by(labels) if layout in (None, cut_by(labels)[0]) else (layout, 1)
-    group = comm.sep_group(layout.group if layout is not None and group is None else group)
+    group = distributed.sep_group(layout.group if layout is not None and group is None else group)
     is_split = mp_group is not None or getattr(weight, "is_distributed", False)
-    mp_group = comm.mp_group(mp_group) if is_split else comm.solo_group()
-    sharers = comm.solo_group() if layout is None else layout.mp_group  # the mp ranks, if each has its own labels
+    mp_group = distributed.mp_group(mp_group) if is_split else distributed.solo_group()
+    sharers = (
+        distributed.solo_group() if layout is None else layout.mp_group
+    )  # the mp ranks, if each has its own labels
     gathers = sharers.nranks > 1 and mp_group.nranks > 1
-    asked = comm.solo_group() if reduction == "none" else group
-    with comm.agreement(mp_group, "chunked_cross_entropy") as facts, comm.agreement(asked, "chunked_cross_entropy"):
+    asked = distributed.solo_group() if reduction == "none" else group
+    with (
+        distributed.agreement(mp_group, "chunked_cross_entropy") as facts,
+        distributed.agreement(asked, "chunked_cross_entropy"),
+    ):
         if reduction not in REDUCTIONS:
             raise UsageError(f"reduction is {reduction!r}; use {', '.join(REDUCTIONS)}")
         if gathers and sharers.ranks != mp_group.ranks:
@@ -96,7 +101,7 @@ def chunked_cross_entropy(
     weights = counted.astype(dtype) * (1 if loss_mask is None else loss_mask.detach().astype(dtype))
     targets = counted.astype("int64") * labels.astype("int64")
     if gathers:
-        targets, weights = (comm.all_gather(x.reshape([-1]), mp_group) for x in (targets, weights))
+        targets, weights = (distributed.all_gather(x.reshape([-1]), mp_group) for x in (targets, weights))
     head = Head(targets, weights, by_rank, size, transposed, vocab_size, mp_group, store)
     wanted = [paddle.is_grad_enabled() and x is not None and not x.stop_gradient for x in (hidden, weight, bias)]
     layer = TokenLosses if reduction == "none" else SummedLoss

@@ -8,10 +8,10 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from ..attention.fpdt import Offload
-from ..attention.tape import Tape, running_tape
+from ..context_parallel.fpdt import Offload
+from ..context_parallel.tape import Tape, running_tape
+from ..errors import UsageError
 from ..offload import Store, open_store
-from ..spec.errors import UsageError
 from ..streaming.arguments import Arguments
 from ..streaming.conditions import Conditions
 from ..streaming.job import Job

@@ -10,11 +10,11 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..spec.config import Config, load_config
-from ..spec.config_file import parse_yaml
-from ..spec.config_keys import ALIASES, KEY_GROUPS
-from ..spec.config_types import brief, suggestion
-from ..spec.errors import UsageError
+from ..config.files import parse_yaml
+from ..config.keys import ALIASES, KEY_GROUPS
+from ..config.schema import Config, load_config
+from ..config.types import brief, suggestion
+from ..errors import UsageError
 from .commands import COMMANDS
 
 _FLAGS = {name for name, key in Config.model_fields.items() if key.annotation is bool} | {"resume_from_checkpoint"}

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..spec.errors import StorageError, UsageError
-from ..spec.requirements import MissingPackageError
+from ..errors import CommunicationError, StorageError, UsageError
+from ..requirements import MissingPackageError
 
 SAVING_MEMORY = "try recompute: true, offload, a smaller chunk_size or more ranks"
 
@@ -34,8 +33,7 @@ def interrupted_by_sigterm() -> Iterator[None]:
 
 def is_lost_rank(error: BaseException) -> bool:
     """Whether the error is only the echo of another rank's."""
-    comm = sys.modules.get("paddle_seqpar.comm")  # importing it would load Paddle
-    return isinstance(error, getattr(comm, "CommunicationError", ()))
+    return isinstance(error, CommunicationError)
 
 
 def is_expected(error: BaseException) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..spec.ports import reserved_port
-from ..spec.requirements import has_gpu_build
+from ..compat.ports import reserved_port
+from ..requirements import has_gpu_build
 from .ranks import threads_per_rank
 from .worker import die_with_parent
 

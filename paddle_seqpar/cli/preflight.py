@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from ..spec.config import Config
+from ..config.schema import Config
 from .display import current_display
 from .ranks import prepare_process
 
@@ -27,8 +27,8 @@ def check_job(config: Config, split: Literal["train", "eval"]) -> None:
 def check_weights(config: Config, checkpoint: Path | None) -> None:
     """Refuses a checkpoint that is not whole or, without one, fetches and checks the pretrained weights."""
     prepare_process(config)
-    from ..spec.pretrained import PretrainedWeights
-    from ..training.manifest import check_files, read_manifest
+    from ..checkpoint.huggingface import PretrainedWeights
+    from ..checkpoint.manifest import check_files, read_manifest
 
     if checkpoint:
         check_files(checkpoint, read_manifest(checkpoint), with_optimizer=False)

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import Config
-from ..spec.errors import UsageError
-from ..spec.folders import check_writable
-from ..spec.hub import model_folder
-from ..spec.requirements import require_paddle
+from ..config.folders import check_writable
+from ..config.hub import model_folder
+from ..config.schema import Config
+from ..errors import UsageError
+from ..requirements import require_paddle
 from .display import print_result
 
 RankFunction = Callable[..., str | None]

@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import Config
+from ..config.schema import Config
 from .display import current_display, print_result
 from .failures import SAVING_MEMORY, JobFailed
 from .launch import LAUNCHER_LOG, rank_log, started

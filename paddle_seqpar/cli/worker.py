@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import load_config
+from ..config.schema import load_config
 from .display import record_event, showing
 from .failures import describe, is_expected, is_lost_rank
 from .ranks import launched_rank, run_here

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..spec.config import Config
+from ..config.schema import Config
 from .indexed import IGNORED_LABEL
 from .objectives import Sample
 from .order import shuffled

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import BYTE_EOS_ID, BYTE_PAD_ID
-from ..spec.errors import UsageError
+from ..config.schema import BYTE_EOS_ID, BYTE_PAD_ID
+from ..errors import UsageError
 from .base_tokenizer import Tokenizer
 
 BYTE_VOCAB_SIZE = 512  # 256 bytes, the end of a document, and room for mask and sentinel ids

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import Config
-from ..spec.config_types import user_path
-from ..spec.errors import StorageError
+from ..config.schema import Config
+from ..config.types import user_path
+from ..errors import StorageError
 
 _VERSION = 1
 

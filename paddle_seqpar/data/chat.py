@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ..spec.config_types import brief
-from ..spec.errors import UsageError
-from ..spec.requirements import import_extra
+from ..config.types import brief
+from ..errors import UsageError
+from ..requirements import import_extra
 from .indexed import IGNORED_LABEL
 from .tokenizer import Tokenizer
 

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
 
-from ..spec.config_types import brief
-from ..spec.errors import UsageError
+from ..config.types import brief
+from ..errors import UsageError
 from .chat import ChatFormat
 from .indexed import IGNORED_LABEL, CorpusWriter
 from .readers import TEXT_BLOCK, at_line, is_json_lines, json_records, open_text, text_blocks

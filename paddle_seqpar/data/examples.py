@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..spec.config import Config
-from ..spec.config_types import brief
-from ..spec.errors import UsageError
+from ..config.schema import Config
+from ..config.types import brief
+from ..errors import UsageError
 from .documents import Progress, encode_text, in_vocabulary
 from .indexed import Corpus, CorpusWriter, FileArray
 from .labels import LabelEncoder

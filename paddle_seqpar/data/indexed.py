@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..spec.errors import UsageError
+from ..errors import UsageError
 
 IGNORED_LABEL = -100
 MAX_SEQUENCE_TOKENS = 2**31 - 1  # the writer continues a longer document in another

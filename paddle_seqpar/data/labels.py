@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.config import Config, load_config
-from ..spec.config_types import brief
-from ..spec.encoder_families import MAX_LABELS
-from ..spec.errors import UsageError
+from ..config.encoder_families import MAX_LABELS
+from ..config.schema import Config, load_config
+from ..config.types import brief
+from ..errors import UsageError
 from .cache import cache_root, cached
 from .readers import at_line, first_record, indexed_prefixes, is_json_lines, json_records, open_text, source_files
 

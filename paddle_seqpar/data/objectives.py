@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.config import Config
-from ..spec.errors import UsageError
+from ..config.schema import Config
+from ..errors import UsageError
 from .examples import Example
 from .indexed import IGNORED_LABEL
 from .packing import Piece

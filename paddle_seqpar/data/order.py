@@ -1,6 +1,6 @@
 """A shuffle that is computed, not stored, so that it takes no memory and can start anywhere."""
 
-from ..spec.seeds import derive_seed
+from ..planning.seeds import derive_seed
 
 _ROUNDS = 6
 

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..spec.config import Config
-from ..spec.errors import StorageError, UsageError
+from ..config.schema import Config
+from ..errors import StorageError, UsageError
 from .documents import Progress, write_corpus
 from .indexed import Corpus, with_suffix
 from .readers import indexed_prefixes, source_files

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.architecture import Architecture
-from ..spec.config import Config
-from ..spec.config_types import as_list, brief, canonical_keys
-from ..spec.errors import UsageError
-from ..spec.generation import GenerationOptions
-from ..spec.hub import generation_defaults
+from ..config.architecture import Architecture
+from ..config.generation import GenerationOptions
+from ..config.hub import generation_defaults
+from ..config.schema import Config
+from ..config.types import as_list, brief, canonical_keys
+from ..errors import UsageError
 from .chat import ChatFormat
 from .tokenizer import Tokenizer, load_tokenizer
 

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from ..spec.config_types import brief
-from ..spec.errors import UsageError
+from ..config.types import brief
+from ..errors import UsageError
 from .indexed import with_suffix
 
 MAX_LINE_CHARACTERS = 2**27

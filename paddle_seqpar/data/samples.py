@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
-from ..spec.config import Config
-from ..spec.errors import UsageError
-from ..spec.seeds import derive_seed
+from ..config.schema import Config
+from ..errors import UsageError
+from ..planning.seeds import derive_seed
 from .documents import Progress
 from .labels import with_classifier
 from .objectives import Objective, Sample, choose_objective, next_token_sample

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ..spec.config import Config
-from ..spec.errors import UsageError
+from ..config.schema import Config
+from ..errors import UsageError
 from .cache import cache_root, cached
 from .documents import Progress, write_corpus
 from .examples import ExampleRows, ExampleWriter, example_count, write_example_rows

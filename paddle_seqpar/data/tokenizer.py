@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..spec.config import Config
-from ..spec.config_file import MAX_CONFIG_BYTES, read_json, read_text
-from ..spec.errors import UsageError
-from ..spec.hub import TOKENIZER_FILES, model_folder
-from ..spec.requirements import import_extra
+from ..config.files import MAX_CONFIG_BYTES, read_json, read_text
+from ..config.hub import TOKENIZER_FILES, model_folder
+from ..config.schema import Config
+from ..errors import UsageError
+from ..requirements import import_extra
 from .base_tokenizer import Tokenizer
 from .byte_tokenizer import ByteTokenizer
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
-from ..spec.errors import UsageError
+from ..errors import UsageError
 from .autocast import without_amp
 from .native import tokenwise as native
 from .precision import cast, widen

@@ -8,8 +8,8 @@ from functools import cache
 
 import paddle
 
-from ..spec.architecture import MAX_HEAD_DIM
-from ..spec.errors import UsageError
+from ..config.architecture import MAX_HEAD_DIM
+from ..errors import UsageError
 from . import cuda, native
 from .device import device_kind
 from .fast_paths import KERNEL_VARIABLE

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..comm.transport import packed
-from ..spec.masks import Span
+from ..distributed.transport import packed
+from ..planning.masks import Span
 from .device import device_kind
 from .fast_paths import numpy_view
 

@@ -8,7 +8,7 @@ from typing import Protocol
 import paddle
 from paddle import Tensor
 
-from ..spec.masks import Mask, Span
+from ..planning.masks import Mask, Span
 
 KeyValue = tuple[Tensor, Tensor]
 

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..spec.masks import PADDING, Documents, Mask, Span
+from ..planning.masks import PADDING, Documents, Mask, Span
 from .device import upload
 from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
 from .portable import PortableKernel

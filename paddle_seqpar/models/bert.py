@@ -10,12 +10,12 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import comm
+from .. import distributed
+from ..config.architecture import Architecture
+from ..context_parallel.batch import IGNORED_LABEL
 from ..kernels import activate, upload
-from ..sequence.batch import IGNORED_LABEL
-from ..sequence.shards import create_weight_shard
-from ..spec.architecture import Architecture
-from ..spec.masks import PADDING
+from ..planning.masks import PADDING
+from ..sequence_parallel.shards import create_weight_shard
 from .classifier import SINGLE_LABEL, Classifier, FirstTokens, Targets
 from .context import Context, agreed_batch, checked_ids, make_context
 from .ends import Head
@@ -41,7 +41,7 @@ class BertContext(Context):
 class PretrainingHead(Head):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        self.activation, mp = architecture.activation, comm.mp_group()
+        self.activation, mp = architecture.activation, distributed.mp_group()
         self.dense = Dense(architecture.hidden_size, architecture.hidden_size)
         self._dtype = paddle.get_default_dtype()
         self.bias = create_weight_shard(self, [-(-architecture.vocab_size // mp.nranks)], UNSET, mp, axis=0)

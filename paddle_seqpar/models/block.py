@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from ..attention.fpdt import Offload, attend
-from ..attention.problem import Problem, Stream
-from ..attention.projections import HeadProjections
-from ..attention.rotary import RotaryEmbedding
 from ..chunked.recompute import StreamedBlock
+from ..config.architecture import Architecture
+from ..context_parallel.fpdt import Offload, attend
+from ..context_parallel.layout import SequenceLayout
+from ..context_parallel.problem import Problem, Stream
+from ..context_parallel.projections import HeadProjections
+from ..context_parallel.rotary import RotaryEmbedding
 from ..kernels import cast, widen
-from ..sequence.layout import SequenceLayout
-from ..spec.architecture import Architecture
-from ..spec.masks import Mask
-from ..spec.schedule import Masks
+from ..planning.masks import Mask
+from ..planning.schedule import Masks
 from ..streaming.operands import Cut
 from .context import Context
 from .layers import UNSET, FeedForward, Norm, dropout

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 
 import paddle
 
-from .. import comm
+from .. import distributed
+from ..checkpoint.huggingface import PretrainedWeights
+from ..config.architecture import Architecture
+from ..config.schema import Config, ConfigSource, load_config
+from ..errors import UsageError
 from ..offload import open_store
-from ..spec.architecture import Architecture
-from ..spec.config import Config, ConfigSource, load_config
-from ..spec.errors import UsageError
-from ..spec.pretrained import PretrainedWeights
 from .bert import Bert, BertClassifier
 from .decoder import Decoder
 from .parameters import initialize, placement, set_own_part
@@ -29,7 +29,11 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     """
     config = load_config(config)
     architecture = config.architecture
-    groups = {"tensor_model": comm.mp_group(), "sep": comm.sep_group(), "pipeline_model": comm.pp_group()}
+    groups = {
+        "tensor_model": distributed.mp_group(),
+        "sep": distributed.sep_group(),
+        "pipeline_model": distributed.pp_group(),
+    }
     for key, group in ((f"{axis}_parallel_size", group) for axis, group in groups.items()):
         if getattr(config, key) not in (1, group.nranks):
             raise UsageError(
@@ -56,14 +60,14 @@ def _family(architecture: Architecture) -> Callable[[Architecture, Settings], Tr
 
 def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
     """Each rank reads its own part of the parameters that it holds."""
-    with comm.agreement(comm.world_group(), "loading the pretrained weights"):
+    with distributed.agreement(distributed.world_group(), "loading the pretrained weights"):
         pretrained = PretrainedWeights.of(config)
         for name, parameter in model.named_parameters():
             if name in pretrained.fresh:
                 initialize([(name, parameter)], config.seed, config.architecture.init_std)
             else:
                 set_own_part(parameter, pretrained.read(name, placement(parameter).slices))
-    if comm.world_group().rank == 0:
+    if distributed.world_group().rank == 0:
         pretrained.report()
 
 

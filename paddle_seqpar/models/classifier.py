@@ -6,12 +6,12 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
+from ..config.architecture import Architecture, Problem
+from ..context_parallel.batch import IGNORED_LABEL
+from ..errors import UsageError
 from ..kernels import cast, precise, upload
-from ..sequence.batch import IGNORED_LABEL
-from ..sequence.sums import sum_over_ranks
-from ..spec.architecture import Architecture, Problem
-from ..spec.errors import UsageError
-from ..spec.masks import PADDING
+from ..planning.masks import PADDING
+from ..sequence_parallel.sums import sum_over_ranks
 from ..streaming.conditions import local_rng
 from .context import Context
 from .layers import Dense, dropout

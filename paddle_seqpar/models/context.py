@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from paddle import Tensor
 
-from .. import comm
+from .. import distributed
+from ..config.architecture import Architecture
+from ..context_parallel.batch import IGNORED_LABEL, on_host, shard_batch
+from ..context_parallel.layout import SequenceLayout
+from ..errors import UsageError
 from ..kernels import narrow
-from ..sequence.batch import IGNORED_LABEL, on_host, shard_batch
-from ..sequence.layout import SequenceLayout
-from ..spec.architecture import Architecture
-from ..spec.errors import UsageError
-from ..spec.masks import Documents
+from ..planning.masks import Documents
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Context:
 
 @contextmanager
 def agreement_in_replica(subject: str) -> Iterator[dict[str, Any]]:
-    """`comm.agreement` among all the ranks that work on one batch."""
+    """`distributed.agreement` among all the ranks that work on one batch."""
     with (
-        comm.agreement(comm.pp_group(), subject) as pp_facts,
-        comm.agreement(comm.mp_group(), subject) as mp_facts,
-        comm.agreement(comm.sep_group(), subject) as facts,
+        distributed.agreement(distributed.pp_group(), subject) as pp_facts,
+        distributed.agreement(distributed.mp_group(), subject) as mp_facts,
+        distributed.agreement(distributed.sep_group(), subject) as facts,
     ):
         yield facts
         mp_facts.update(facts)
@@ -85,7 +85,7 @@ def make_context(
     batch: Mapping[str, np.ndarray], architecture: Architecture, chunk_size: int | None, shift_labels: bool = True
 ) -> Context:
     """Shard what `agreed_batch` gave. Labels default to the ids."""
-    sep, mp = comm.sep_group(), comm.mp_group()
+    sep, mp = distributed.sep_group(), distributed.mp_group()
     batch = {"labels": batch["input_ids"], **batch}
     batch["labels"] = checked_ids(batch, "labels", architecture.vocab_size)
     layout = SequenceLayout(batch["input_ids"].shape[1], chunk_size, sep, mp_group=mp)
@@ -97,9 +97,9 @@ def make_context(
             raise UsageError(f"a document reaches position {last}, but the model has {architecture.max_positions}")
 
     def by_chunk(name: str) -> list[Tensor]:
-        of_all = comm.all_gather(local[name].unsqueeze(1), mp, axis=1)
+        of_all = distributed.all_gather(local[name].unsqueeze(1), mp, axis=1)
         return [narrow(of_all, 2, piece).flatten(1) for piece in layout.pieces]
 
-    labels = comm.all_gather(local["labels"], mp, axis=1)
-    count = comm.all_reduce((labels != IGNORED_LABEL).sum(), sep).item()
+    labels = distributed.all_gather(local["labels"], mp, axis=1)
+    count = distributed.all_reduce((labels != IGNORED_LABEL).sum(), sep).item()
     return Context(layout, documents, local, by_chunk("input_ids"), by_chunk("position_ids"), labels, {"tokens": count})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..spec.architecture import Architecture
+from ..config.architecture import Architecture
 from .context import Context, agreed_batch, make_context
 from .ends import Head
 from .transformer import Settings, Transformer

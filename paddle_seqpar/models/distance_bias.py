@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from .. import comm
+from .. import distributed
+from ..config.architecture import Architecture, DistanceBuckets
 from ..kernels import precise, upload
-from ..spec.architecture import Architecture, DistanceBuckets
-from ..spec.masks import Span
+from ..planning.masks import Span
 from .layers import replicated
 
 
@@ -37,6 +37,6 @@ class DistanceBias(nn.Layer):
 
     def forward(self, distances: Span) -> Tensor:
         """-> float32 `[heads / mp, distances.size]`."""
-        mp = comm.mp_group()
+        mp = distributed.mp_group()
         own_heads = precise(self.weight).t().split(mp.nranks)[mp.rank]
         return paddle.index_select(own_heads, upload(bucket_of(np.arange(*distances), self.buckets, self.causal)), 1)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from paddle import Tensor, nn
 
-from .. import comm
+from .. import distributed
 from ..chunked.ffn import chunked_ffn
 from ..chunked.loss import chunked_cross_entropy
+from ..config.architecture import Architecture
 from ..kernels import cast, precise, widen
 from ..offload import Store
-from ..sequence.linear import column_linears
-from ..sequence.ops import GatherOp, ScatterOp
-from ..sequence.pieces import concat
-from ..spec.architecture import Architecture
+from ..sequence_parallel.linear import column_linears
+from ..sequence_parallel.ops import GatherOp, ScatterOp
+from ..sequence_parallel.pieces import concat
 from ..streaming.conditions import local_rng
 from .context import Context
 from .layers import Norm, dropout, replicated, vocabulary_table
@@ -74,8 +74,8 @@ class Head(nn.Layer):
             reduction="sum",
             transpose_weight=True,
             vocab_size=self.vocab_size,
-            group=comm.solo_group(),
-            mp_group=comm.mp_group(),
+            group=distributed.solo_group(),
+            mp_group=distributed.mp_group(),
             offload=store,
         )
 

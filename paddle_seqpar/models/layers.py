@@ -5,12 +5,12 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor, nn
 
-from .. import comm
+from .. import distributed
+from ..config.architecture import Architecture
 from ..kernels import activate, gated, layer_norm, rms_norm
-from ..sequence.hooks import mark_as_sequence_parallel_parameter
-from ..sequence.linear import ColumnSequenceParallelLinear, RowSequenceParallelLinear, column_linears
-from ..sequence.vocab import VocabParallelEmbedding
-from ..spec.architecture import Architecture
+from ..sequence_parallel.hooks import mark_as_sequence_parallel_parameter
+from ..sequence_parallel.linear import ColumnSequenceParallelLinear, RowSequenceParallelLinear, column_linears
+from ..sequence_parallel.vocab import VocabParallelEmbedding
 
 UNSET = nn.initializer.Constant(0.0)  # matrices get their values by name, once the model is whole
 
@@ -54,14 +54,14 @@ class Dense(nn.Layer):
         self.weight, self.bias = replicated(self, [inputs, outputs]), replicated(self, [outputs])
 
     def forward(self, x: Tensor) -> Tensor:
-        return column_linears(x, [self.weight], [self.bias], comm.solo_group(), fused=True)[0]
+        return column_linears(x, [self.weight], [self.bias], distributed.solo_group(), fused=True)[0]
 
 
 class FeedForward(nn.Layer):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.activation, self.rate = architecture.activation, architecture.activation_dropout
-        self.mp_group = comm.mp_group()
+        self.mp_group = distributed.mp_group()
         sizes = architecture.hidden_size, architecture.intermediate_size
         common = {"weight_attr": UNSET, "has_bias": architecture.mlp_bias, "fuse_matmul_bias": True, "sequence_axis": 1}
         self.gate_proj = (

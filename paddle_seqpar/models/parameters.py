@@ -10,10 +10,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import comm
+from .. import distributed
 from ..kernels import cast
-from ..sequence.pieces import pad_to, resized
-from ..spec.seeds import derive_seed
+from ..planning.seeds import derive_seed
+from ..sequence_parallel.pieces import pad_to, resized
 
 _TILE = 1024  # random weights come in tiles of this edge, so that a rank draws only those that it holds
 
@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
 def placement(tensor: Tensor) -> Placement:
     """The placement of a parameter over fleet's mp ranks. `whole_size` on it gives its length without padding."""
-    group, axis = comm.mp_group(), getattr(tensor, "split_axis", None)
+    group, axis = distributed.mp_group(), getattr(tensor, "split_axis", None)
     if axis is None or not getattr(tensor, "is_distributed", False):
         return Placement(tuple(tensor.shape), None, 0, tensor.shape[0] if tensor.ndim else 1)
     share = tensor.shape[axis]

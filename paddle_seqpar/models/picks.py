@@ -6,9 +6,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ..context_parallel.batch import take_places
+from ..context_parallel.layout import SequenceLayout
 from ..kernels import upload, widen
-from ..sequence.batch import take_places
-from ..sequence.layout import SequenceLayout
 
 
 class Picks:

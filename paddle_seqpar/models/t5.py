@@ -10,11 +10,11 @@ import numpy as np
 from paddle import Tensor
 
 from ..chunked.ffn import chunked_ffn
+from ..config.architecture import Architecture
+from ..context_parallel.batch import IGNORED_LABEL
+from ..errors import UsageError
 from ..kernels import cast, widen
-from ..sequence.batch import IGNORED_LABEL
-from ..spec.architecture import Architecture
-from ..spec.errors import UsageError
-from ..spec.masks import PADDING, Documents, Mask, Span
+from ..planning.masks import PADDING, Documents, Mask, Span
 from .block import Source
 from .context import Context, agreed_batch, checked_ids, make_context
 from .distance_bias import DistanceBias

@@ -10,13 +10,13 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from .. import comm
+from .. import distributed
 from ..chunked.recompute import recompute
+from ..config.architecture import Architecture
+from ..errors import UsageError
 from ..offload import Store
-from ..sequence.sums import sum_over_ranks
-from ..spec.architecture import Architecture
-from ..spec.errors import UsageError
-from ..spec.masks import Span
+from ..planning.masks import Span
+from ..sequence_parallel.sums import sum_over_ranks
 from .block import Block
 from .context import Context
 from .ends import Embedding
@@ -48,7 +48,7 @@ class Transformer(nn.Layer):
     ) -> None:
         super().__init__()
         self.architecture, self.settings = architecture, settings
-        pp = comm.pp_group()
+        pp = distributed.pp_group()
         self.own_layers = own = stage_layers(architecture.num_layers, pp.nranks, pp.rank)
         self.is_last_stage = own.stop == architecture.num_layers
         embeds = own.start == 0 or own.start <= architecture.encoder_layers < own.stop
@@ -61,7 +61,7 @@ class Transformer(nn.Layer):
 
     def forward(self, input_ids: Any, labels: Any = None, document_ids: Any = None, **batch: Any) -> Tensor:
         """The mean loss or, without labels, the logits. The arguments are whole on every rank; see `prepare`."""
-        if comm.pp_group().nranks > 1:
+        if distributed.pp_group().nranks > 1:
             raise UsageError("this rank holds one stage of a pipeline; run it with Engine's train_step or eval_step")
         context = self.prepare({"input_ids": input_ids, "labels": labels, "document_ids": document_ids, **batch})
         hidden = self.encode(context)
@@ -69,7 +69,7 @@ class Transformer(nn.Layer):
             return self.logits(hidden, context)
         sums = self.loss_sums(hidden, context)
         terms = [sums[name] / max(count, 1) for name, count in context.counts.items()]
-        return sum_over_ranks(paddle.add_n(terms), comm.sep_group())
+        return sum_over_ranks(paddle.add_n(terms), distributed.sep_group())
 
     @property
     def output_table(self) -> Tensor:

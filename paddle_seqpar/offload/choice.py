@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ..spec.errors import UsageError
+from ..errors import UsageError
 from .disk import DiskStore
 from .host import HostStore
 from .store import DeviceStore, Store

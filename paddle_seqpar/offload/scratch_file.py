@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from ..spec.errors import StorageError
+from ..errors import StorageError
 
 _PAGE = 4096  # writing part of a page makes the system read the rest first
 

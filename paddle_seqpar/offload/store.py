@@ -8,8 +8,8 @@ from typing import Protocol
 
 from paddle import Tensor
 
-from ..comm.transport import packed
-from ..spec.errors import UsageError
+from ..distributed.transport import packed
+from ..errors import UsageError
 
 Fetch = Callable[[], Tensor]  # waits for a copy that has been started, and gives it
 

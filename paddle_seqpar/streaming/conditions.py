@@ -10,9 +10,9 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from ..comm import world_group
+from ..distributed import world_group
 from ..kernels import Autocast, default_generator
-from ..spec.seeds import derive_seed
+from ..planning.seeds import derive_seed
 
 
 class _Generators:

@@ -15,7 +15,7 @@ from paddle.nn import Layer
 
 from ..kernels import without_amp
 from ..offload import Store
-from ..sequence.pieces import view
+from ..sequence_parallel.pieces import view
 from .conditions import Conditions
 from .operands import Cut, Operand, as_leaf
 from .stand_ins import StandIns, layers_of

@@ -8,11 +8,11 @@ from typing import TypeAlias
 import paddle
 from paddle import Tensor
 
+from ..errors import UsageError
 from ..kernels import cast, narrow
 from ..offload import DeviceStore, Store, Ticket
-from ..sequence.pieces import Assembly, add
-from ..spec.errors import UsageError
-from ..spec.masks import Span
+from ..planning.masks import Span
+from ..sequence_parallel.pieces import Assembly, add
 from .lookahead import fetched_ahead
 
 

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import cast
-from ..sequence.pieces import view
+from ..sequence_parallel.pieces import view
 from .job import Job
 from .operands import Cut, Operand, as_leaf
 

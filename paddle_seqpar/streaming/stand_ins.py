@@ -14,8 +14,8 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from ..errors import UsageError
 from ..kernels import accumulator_dtype, cast
-from ..spec.errors import UsageError
 
 
 def _captured(function: Callable[..., Any]) -> list[Any]:

@@ -12,17 +12,17 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import comm, kernels
+from .. import distributed, kernels
+from ..checkpoint.blocks import BlockWriter, read_box
+from ..checkpoint.manifest import MANIFEST_NAME, Manifest, Progress, StoredTensor, check_files, read_manifest
+from ..checkpoint.model_match import another_model, architecture_fields, check_same_model
+from ..checkpoint.run_folder import make_durable, partial_path, writing
+from ..config.types import brief, user_path
+from ..errors import StorageError, UsageError
 from ..kernels.precision import HALF_DTYPES
 from ..models import placement
-from ..spec.config_types import brief, user_path
-from ..spec.errors import StorageError, UsageError
-from ..spec.masks import Span
-from .blocks import BlockWriter, read_box
-from .manifest import MANIFEST_NAME, Manifest, Progress, StoredTensor, check_files, read_manifest
-from .model_match import another_model, architecture_fields, check_same_model
+from ..planning.masks import Span
 from .optimizer import MeshOptimizer, Piece, is_first_copy
-from .run_folder import make_durable, partial_path, writing
 from .shares import row_count
 
 
@@ -38,19 +38,19 @@ def save_checkpoint(
     path: Path, model: Any, optimizer: MeshOptimizer, progress: Progress, model_fields: dict[str, Any] | None
 ) -> None:
     """Every rank writes what it owns into a hidden folder, which gets its name only when it is whole."""
-    world, partial, action = comm.world_group(), partial_path(path), f"save {path}"
-    with comm.agreement(world, "saving a checkpoint"), writing(action):
+    world, partial, action = distributed.world_group(), partial_path(path), f"save {path}"
+    with distributed.agreement(world, "saving a checkpoint"), writing(action):
         if world.rank == 0:
             if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
                 raise UsageError(f"{path} already exists; save under a new name, or delete it first")
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
     try:
-        with comm.agreement(world, "saving a checkpoint"), writing(action):
+        with distributed.agreement(world, "saving a checkpoint"), writing(action):
             partial.mkdir(parents=True, exist_ok=True)
             written = _write_own_part(partial, model, optimizer)
-        parts = comm.gather_json(written, world)
-        with comm.agreement(world, "saving a checkpoint"), writing(action):
+        parts = distributed.gather_json(written, world)
+        with distributed.agreement(world, "saving a checkpoint"), writing(action):
             if world.rank == 0:
                 architecture = architecture_fields(getattr(model, "architecture", None))
                 header = {"model": model_fields, "architecture": architecture, "progress": progress}
@@ -58,7 +58,7 @@ def save_checkpoint(
     except StorageError:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-        comm.barrier(world)  # or the first rank to fail would end the job before the space is freed
+        distributed.barrier(world)  # or the first rank to fail would end the job before the space is freed
         raise
 
 
@@ -71,11 +71,17 @@ def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
 def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> Progress:
     tensors = _tensors(model)
     own_shapes = {name: _box(tensor).whole_shape for name, tensor in tensors.items()}
-    shapes = {name: shape for stage in comm.gather_json(own_shapes, comm.pp_group()) for name, shape in stage.items()}
-    with comm.agreement(comm.world_group(), "loading a checkpoint") as facts:
+    shapes = {
+        name: shape
+        for stage in distributed.gather_json(own_shapes, distributed.pp_group())
+        for name, shape in stage.items()
+    }
+    with distributed.agreement(distributed.world_group(), "loading a checkpoint") as facts:
         manifest = read_manifest(path)
         facts["the checkpoint's step"] = manifest.progress.global_step
-        check_same_model(path, manifest, getattr(model, "architecture", None), shapes, comm.world_group().rank == 0)
+        check_same_model(
+            path, manifest, getattr(model, "architecture", None), shapes, distributed.world_group().rank == 0
+        )
         check_files(path, manifest, with_optimizer=optimizer is not None)
         if optimizer is not None and manifest.progress.optimizer != type(optimizer.rule).__name__:
             raise UsageError(
@@ -125,12 +131,12 @@ def _state_boxes(piece: Piece, state: dict[str, Tensor]) -> Iterator[tuple[str, 
 
 @paddle.no_grad()
 def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[str, Any]:
-    rank = comm.world_group().rank
+    rank = distributed.world_group().rank
     weights, states = BlockWriter(folder, f"weights-{rank:05d}"), BlockWriter(folder, f"optimizer-{rank:05d}")
     owned = [(piece, state) for piece, state in optimizer.state() if piece.is_first_copy]
     for piece, _ in owned:
         _write(weights, piece.name, piece.master, _box(piece.parameter, piece.rows))
-    if comm.replica()[0] == comm.sep_group().rank == 0:
+    if distributed.replica()[0] == distributed.sep_group().rank == 0:
         for name, tensor in _tensors(model).items():
             if name not in optimizer.parameters and is_first_copy(tensor):
                 _write(weights, name, tensor, _box(tensor))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor, _C_ops
 
-from .. import comm
+from .. import distributed
 
 
 class GradientClip:
@@ -29,7 +29,9 @@ class GradientClip:
         """
         squares = [_C_ops.squared_l2_norm(gradient) for gradient, counts in zip(gradients, counted) if counts]
         total = paddle.concat([paddle.zeros([1], "float64"), *(square.astype("float64") for square in squares)])
-        self.norm = math.sqrt(comm.all_reduce(total.sum(keepdim=True), comm.world_group()).item()) * factor
+        self.norm = (
+            math.sqrt(distributed.all_reduce(total.sum(keepdim=True), distributed.world_group()).item()) * factor
+        )
         if self.skips:
             return
         if 0 < self.max_norm < self.norm:

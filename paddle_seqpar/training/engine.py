@@ -17,14 +17,14 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
-from .. import comm, kernels
-from ..spec.config import ConfigSource, load_config
-from ..spec.config_types import user_path
-from ..spec.errors import UsageError
-from ..spec.seeds import derive_seed
+from .. import distributed, kernels
+from ..checkpoint.manifest import Progress
+from ..config.schema import ConfigSource, load_config
+from ..config.types import user_path
+from ..errors import UsageError
+from ..generation.generate import generate
+from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
-from .generation import generate
-from .manifest import Progress
 from .optimizer import MeshOptimizer
 from .parameter_groups import check_patterns, freeze
 from .pipeline import Pipeline
@@ -69,12 +69,17 @@ class Engine:
         self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
         trains = any(not parameter.stop_gradient for parameter in parameters.values())
         self._pipeline = None
-        if comm.pp_group().nranks > 1:
-            with comm.reporting_lost_ranks():
+        if distributed.pp_group().nranks > 1:
+            with distributed.reporting_lost_ranks():
                 self._pipeline = Pipeline(self.model, self._step)
-        elif self.model is model and trains and comm.world_group().nranks > 1 and "_fleet_model" not in vars(model):
+        elif (
+            self.model is model
+            and trains
+            and distributed.world_group().nranks > 1
+            and "_fleet_model" not in vars(model)
+        ):
             # This makes the replicas' weights equal. The wrapper leaves hooks on them, so it must live as they do.
-            with comm.reporting_lost_ranks():
+            with distributed.reporting_lost_ranks():
                 vars(model)["_fleet_model"] = fleet.distributed_model(model)
 
     @property
@@ -152,18 +157,18 @@ class Engine:
     def average(self, value: Tensor | float) -> Tensor:
         """The mean over the data replicas (dp and sharding) of a number or a tensor of any shape."""
         total = kernels.precise(paddle.to_tensor(value).detach()).clone()
-        for group in (comm.sharding_group(), comm.dp_group()):
-            total = comm.all_reduce(total.reshape([-1]), group).reshape(total.shape)
-        return total / comm.replica()[1]
+        for group in (distributed.sharding_group(), distributed.dp_group()):
+            total = distributed.all_reduce(total.reshape([-1]), group).reshape(total.shape)
+        return total / distributed.replica()[1]
 
     def gather(self, value: Tensor | float) -> Tensor:
         """The data replicas' tensors `[n, ...]` joined in order as `[all n, ...]`. n may differ; a number is `[1]`."""
         joined = paddle.atleast_1d(paddle.to_tensor(value).detach())
-        for group in (comm.sharding_group(), comm.dp_group()):
-            shapes = comm.gather_json(list(joined.shape), group)
+        for group in (distributed.sharding_group(), distributed.dp_group()):
+            shapes = distributed.gather_json(list(joined.shape), group)
             if any(shape[1:] != shapes[0][1:] for shape in shapes):
                 raise UsageError(f"gather got the shapes {shapes}; they may differ only in their first axis")
-            joined = paddle.concat(comm.all_to_all([joined] * group.nranks, shapes, group))
+            joined = paddle.concat(distributed.all_to_all([joined] * group.nranks, shapes, group))
         return joined
 
     @cached_property
@@ -204,15 +209,15 @@ class Engine:
         one_batch = isinstance(micro_batches, Mapping | Tensor) or not isinstance(micro_batches, Iterable)
         waiting: deque[MicroBatch] = deque()
         counts: list[Mapping[str, Any]] = []
-        with comm.agreement(comm.world_group(), "a step") as facts:
+        with distributed.agreement(distributed.world_group(), "a step") as facts:
             for index, batch in enumerate([micro_batches] if one_batch else micro_batches):
-                seed = derive_seed("step", self.seed, self.global_step, index, comm.replica()[0])
+                seed = derive_seed("step", self.seed, self.global_step, index, distributed.replica()[0])
                 kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
                 inputs = self._step.prepare(self.model, batch)
                 waiting.append(MicroBatch(inputs, seed))
                 counts.append({term: int(count) for term, count in by_term(self._step.count(inputs)).items()})
             facts["the step number"] = self.global_step
-        leads_replica = comm.mp_group().rank == comm.sep_group().rank == comm.pp_group().rank == 0
+        leads_replica = distributed.mp_group().rank == distributed.sep_group().rank == distributed.pp_group().rank == 0
         return waiting, _add_over_ranks(add_by_term(counts) if leads_replica else {})
 
     def _run(self, waiting: deque[MicroBatch], counts: dict[str, int], weights: dict[str, float] | None) -> Losses:
@@ -220,8 +225,8 @@ class Engine:
             sums = self._pipeline.run(waiting, weights)
         else:
             sums = run_micro_batches(self.model, self._step, waiting, weights)
-        return Losses(_add_over_ranks(sums if comm.mp_group().rank == 0 else {}), counts)
+        return Losses(_add_over_ranks(sums if distributed.mp_group().rank == 0 else {}), counts)
 
 
 def _add_over_ranks(terms: Mapping[str, Any]) -> dict[str, Any]:
-    return add_by_term(comm.gather_json(terms, comm.world_group()))
+    return add_by_term(distributed.gather_json(terms, distributed.world_group()))

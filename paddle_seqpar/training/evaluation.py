@@ -6,13 +6,13 @@ from contextlib import closing
 from threading import Event
 from typing import Any
 
-from .. import comm
+from .. import distributed
+from ..checkpoint import run_folder
+from ..checkpoint.model_match import with_saved_classifier
+from ..config.schema import ConfigSource
 from ..data import StepBatches, with_classifier
-from ..spec.config import ConfigSource
-from . import run_folder
 from .engine import Engine
 from .metrics import MetricsLog, perplexity
-from .model_match import with_saved_classifier
 from .startup import load_engine, open_batches, say, start_ranks
 from .step import Losses
 from .stopping import any_rank_asks
@@ -21,14 +21,14 @@ from .stopping import any_rank_asks
 def evaluate(config: ConfigSource) -> dict[str, Any]:
     """The loss over all the evaluation data, with the config's checkpoint if it has one, else its initial weights."""
     config = start_ranks(config)
-    world = comm.world_group()
-    with comm.agreement(world, "the start of evaluation"):
+    world = distributed.world_group()
+    with distributed.agreement(world, "the start of evaluation"):
         config = with_classifier(with_saved_classifier(config, run_folder.find_checkpoint(config)))
     batches = open_batches(config, "eval")
     engine, origin = load_engine(config)
     say(f"Evaluating {origin}")
     line = evaluate_batches(engine, batches)
-    with comm.agreement(world, "logging"):
+    with distributed.agreement(world, "logging"):
         if world.rank == 0:
             with closing(MetricsLog(config.output_dir, bool(config.report_to))) as log:
                 log.evaluation(line)
@@ -41,7 +41,7 @@ def evaluate_batches(engine: Engine, batches: StepBatches, stop: Event | None = 
     for _ in range(batches.steps_per_epoch):
         if stop and any_rank_asks(stop):
             return {}
-        with comm.agreement(comm.world_group(), "reading data"):
+        with distributed.agreement(distributed.world_group(), "reading data"):
             micro_batches, consumed = batches.micro_batches(consumed)
         total += engine.eval_step(micro_batches)
     first_term = Losses(total.sums, dict(list(total.counts.items())[:1]))

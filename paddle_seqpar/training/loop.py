@@ -8,15 +8,15 @@ import time
 from contextlib import ExitStack, closing
 from threading import Event
 
-from .. import comm, kernels
+from .. import distributed, kernels
+from ..checkpoint import run_folder
+from ..checkpoint.manifest import read_manifest
+from ..config.schema import Config, ConfigSource
+from ..config.types import brief
 from ..data import StepBatches, with_classifier
 from ..models import build_model
-from ..spec.config import Config, ConfigSource
-from ..spec.config_types import brief
-from . import run_folder
 from .engine import Engine
 from .evaluation import evaluate_batches
-from .manifest import read_manifest
 from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after
 from .schedule import make_schedule
 from .startup import check_kernel, open_batches, say, start_ranks
@@ -26,9 +26,9 @@ from .stopping import any_rank_asks, stop_requests
 def train(config: ConfigSource) -> Engine:
     """Trains as the config says, on ranks that are already running, and ends with a checkpoint."""
     config = start_ranks(config)
-    world = comm.world_group()
+    world = distributed.world_group()
     with ExitStack() as stack:
-        with comm.agreement(world, "the start of training") as facts:
+        with distributed.agreement(world, "the start of training") as facts:
             config.require("train", "train_dataset_path")
             if world.rank == 0:
                 stack.enter_context(run_folder.locked(run_folder.output_dir(config)))
@@ -49,7 +49,7 @@ def train(config: ConfigSource) -> Engine:
             say(f"Resumed {resumed} at step {engine.global_step} of {total_steps}")
         # Only now, with nothing left that could refuse the run, is anything of an earlier one touched.
         folder, log = run_folder.output_dir(config), None
-        with comm.agreement(world, "preparing output_dir"):
+        with distributed.agreement(world, "preparing output_dir"):
             if world.rank == 0:
                 run_folder.make_room(folder, resumed, engine.global_step)
                 drop_lines_after(folder, engine.global_step)
@@ -85,7 +85,7 @@ class _Run:
                 self._save()
             if self.eval_batches and (last or _is_due(step, self.config.eval_steps)):
                 line = evaluate_batches(self.engine, self.eval_batches, stop)
-                with comm.agreement(comm.world_group(), "logging"):
+                with distributed.agreement(distributed.world_group(), "logging"):
                     if self.log and line:
                         self.log.evaluation(line)
             if not last and any_rank_asks(stop):
@@ -95,9 +95,9 @@ class _Run:
                 return
 
     def _step(self) -> None:
-        engine, world = self.engine, comm.world_group()
+        engine, world = self.engine, distributed.world_group()
         started = time.perf_counter()
-        with comm.agreement(world, "reading data"):
+        with distributed.agreement(world, "reading data"):
             micro_batches, consumed = self.batches.micro_batches(engine.consumed_samples)
         loss_scale = engine.loss_scale
         result = engine.train_step(micro_batches)
@@ -113,9 +113,11 @@ class _Run:
             self.flops += sum(count_flops(self.architecture, batch) for batch in micro_batches)
         if not _is_due(engine.global_step, self.config.logging_steps):
             return
-        tokens, flops, peaks = zip(*comm.gather_json([self.tokens, self.flops, kernels.peak_memory_bytes()], world))
+        tokens, flops, peaks = zip(
+            *distributed.gather_json([self.tokens, self.flops, kernels.peak_memory_bytes()], world)
+        )
         # Every rank of a replica has counted the replica's whole batches.
-        per_second_per_device = comm.replica()[1] / world.nranks**2 / self.seconds
+        per_second_per_device = distributed.replica()[1] / world.nranks**2 / self.seconds
         self.tokens = self.flops = self.seconds = 0.0
         line = {
             "global_step": engine.global_step,
@@ -128,7 +130,7 @@ class _Run:
         }
         line |= {"loss_scale": loss_scale} if self.config.fp16 else {}
         line |= {"step_was_skipped": True} if result.step_was_skipped else {}
-        with comm.agreement(world, "logging"):
+        with distributed.agreement(world, "logging"):
             if self.log:
                 board_only = {"flops_per_second_per_device": sum(flops) * per_second_per_device}
                 self.log.training(line, self.total_steps, board_only)
@@ -137,8 +139,8 @@ class _Run:
         folder = run_folder.output_dir(self.config)
         path = run_folder.checkpoint_path(folder, self.engine.global_step)
         self.engine.save(path)
-        with comm.agreement(comm.world_group(), "pruning checkpoints"):
-            if comm.world_group().rank == 0:
+        with distributed.agreement(distributed.world_group(), "pruning checkpoints"):
+            if distributed.world_group().rank == 0:
                 run_folder.prune(folder, self.config.save_total_limit)
         say(f"Saved {path}")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..spec.architecture import Architecture
-from ..spec.costs import cross_weights, matmul_weights
-from ..spec.masks import PADDING, Documents
-from ..spec.requirements import import_extra
-from .run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
+from ..checkpoint.run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
+from ..config.architecture import Architecture
+from ..planning.costs import cross_weights, matmul_weights
+from ..planning.masks import PADDING, Documents
+from ..requirements import import_extra
 
 logger = logging.getLogger("paddle_seqpar")
 

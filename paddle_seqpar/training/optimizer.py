@@ -18,12 +18,12 @@ from paddle.base.framework import EagerParamBase, default_main_program
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
-from .. import comm, kernels
+from .. import distributed, kernels
+from ..config.schema import Config
+from ..errors import UsageError
 from ..models import placement
-from ..sequence.hooks import reduce_marked_gradients
-from ..spec.config import Config
-from ..spec.errors import UsageError
-from ..spec.masks import Span
+from ..planning.masks import Span
+from ..sequence_parallel.hooks import reduce_marked_gradients
 from .clipping import GradientClip
 from .parameter_groups import make_adamw
 from .precision import drop_gradient, keep_main_grad
@@ -35,9 +35,9 @@ _PIECES_PER_SHARDING_RANK = 4
 def is_first_copy(parameter: Tensor) -> bool:
     """Whether no lower mp rank and no earlier pipeline stage holds the same elements."""
     split = placement(parameter).axis is not None
-    if not split and getattr(parameter, "is_distributed", False) and comm.mp_group().nranks > 1:
+    if not split and getattr(parameter, "is_distributed", False) and distributed.mp_group().nranks > 1:
         raise UsageError(f"{parameter.name} is_distributed but has no split_axis; set that to the axis that mp splits")
-    return (split or comm.mp_group().rank == 0) and getattr(parameter, "is_firstly_shared", True)
+    return (split or distributed.mp_group().rank == 0) and getattr(parameter, "is_firstly_shared", True)
 
 
 @dataclass(eq=False)
@@ -67,8 +67,10 @@ class MeshOptimizer:
         for parameter in self.parameters.values():
             keep_main_grad(parameter)
         # A user's optimizer may look at a tensor as a whole, so its parameters are never cut.
-        self._split_group = comm.sep_group() if own is None else comm.solo_group()
-        self._copy_groups = [comm.dp_group()] if own is None else [comm.sep_group(), comm.dp_group()]
+        self._split_group = distributed.sep_group() if own is None else distributed.solo_group()
+        self._copy_groups = (
+            [distributed.dp_group()] if own is None else [distributed.sep_group(), distributed.dp_group()]
+        )
         self._pieces = list(self._cut(finely=own is None))
         for index, piece in enumerate(self._pieces):
             piece.weight = _stand_in(view_rows(piece.parameter, piece.rows), f"piece_{index}")
@@ -96,8 +98,8 @@ class MeshOptimizer:
         parameters = list(self.parameters.values())
         reduce_marked_gradients(parameters)
         self._hand_gradients_to_pieces()
-        self._factor = comm.sharding_group().nranks / loss_scale  # fleet averages over the sharding group
-        with comm.reporting_lost_ranks():
+        self._factor = distributed.sharding_group().nranks / loss_scale  # fleet averages over the sharding group
+        with distributed.reporting_lost_ranks():
             self._fleet.step()
         for piece in self._pieces:
             piece.weight.main_grad = None
@@ -115,7 +117,7 @@ class MeshOptimizer:
             yield piece, {slot: by_name[piece.master.name] for slot, by_name in self.rule._accumulators.items()}
 
     def _cut(self, finely: bool) -> Iterator[Piece]:
-        sharding = comm.sharding_group().nranks
+        sharding = distributed.sharding_group().nranks
         elements = sum(parameter.size for parameter in self.parameters.values()) // self._split_group.nranks
         largest = elements // (sharding * _PIECES_PER_SHARDING_RANK)
         for name, parameter in self.parameters.items():
@@ -185,14 +187,16 @@ class _FleetAdapter:
 
 
 def _distribute(inner: _FleetAdapter) -> Any:
-    if comm.world_group().nranks == 1 or not inner._parameter_list:  # a frozen pipeline stage has nothing to share
+    if (
+        distributed.world_group().nranks == 1 or not inner._parameter_list
+    ):  # a frozen pipeline stage has nothing to share
         return inner
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "nccl reduce_avg")  # without NCCL it scales and sums, to the same effect
-        distributed = fleet.distributed_optimizer(inner)
+        wrapped = fleet.distributed_optimizer(inner)
     # Fleet's sum over sep and dp copies every gradient first, and leaves pure dp to a reducer that PyLayers break.
-    distributed._sep_enable = distributed._dp_enable = False
-    return distributed
+    wrapped._sep_enable = wrapped._dp_enable = False
+    return wrapped
 
 
 def _trained(parameters: Mapping[str, Tensor], own: Any) -> dict[str, Tensor]:
@@ -204,7 +208,7 @@ def _trained(parameters: Mapping[str, Tensor], own: Any) -> dict[str, Tensor]:
         if strangers := listed - {parameter.name for parameter in parameters.values()}:
             raise UsageError(f"the optimizer has {min(strangers)}, which is not in the model; add it to the model")
         trained = {name: parameter for name, parameter in trained.items() if parameter.name in listed}
-    if not any(comm.gather_json(bool(trained), comm.pp_group())):
+    if not any(distributed.gather_json(bool(trained), distributed.pp_group())):
         raise UsageError("every parameter is frozen, so there is nothing to train; narrow frozen_parameters")
     return trained
 

@@ -9,17 +9,17 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import comm
-from ..spec.config import Config
-from ..spec.config_types import brief
-from ..spec.errors import UsageError
+from .. import distributed
+from ..config.schema import Config
+from ..config.types import brief
+from ..errors import UsageError
 
 _PATTERN_KEYS = ("frozen_parameters", "no_decay_parameters", "lr_multipliers")
 
 
 def check_patterns(names: list[str], config: Config) -> None:
     """Refuses a user's pattern that matches nothing on any pipeline stage: it is almost surely a slip."""
-    everywhere = [name for stage in comm.gather_json(names, comm.pp_group()) for name in stage]
+    everywhere = [name for stage in distributed.gather_json(names, distributed.pp_group()) for name in stage]
     for key in _PATTERN_KEYS:
         for pattern in getattr(config, key):
             is_default = pattern in Config.model_fields[key].default

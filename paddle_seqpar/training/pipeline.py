@@ -12,11 +12,11 @@ from paddle import Tensor
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from .. import comm, kernels
-from ..comm.workarounds.pipeline_steps import one_f_one_b, start_step
-from ..sequence.pieces import view
-from ..spec.errors import UsageError
-from ..spec.seeds import derive_seed
+from .. import distributed, kernels
+from ..compat.pipeline_steps import one_f_one_b, start_step
+from ..errors import UsageError
+from ..planning.seeds import derive_seed
+from ..sequence_parallel.pieces import view
 from ..streaming.operands import as_leaf
 from .precision import gradient_of, set_gradient
 from .step import MicroBatch, TrainStep, read_sums, score
@@ -30,7 +30,7 @@ class Pipeline:
     """
 
     def __init__(self, model: paddle.nn.Layer, step: TrainStep) -> None:
-        self._model, self._step, self._group = model, step, comm.pp_group()
+        self._model, self._step, self._group = model, step, distributed.pp_group()
         self._holders = _holders_of_shared(dict(model.named_parameters()), self._group)
         topology = fleet.get_hybrid_communicate_group().topology()
         layer = PipelineLayer([self._forward] * self._group.nranks, topology=topology, loss_fn=lambda loss, _: loss)
@@ -42,12 +42,12 @@ class Pipeline:
 
     def run(self, waiting: deque[MicroBatch], weights: Mapping[str, float] | None) -> dict[str, float]:
         """As `run_micro_batches`. Only the last stage has sums."""
-        with comm.agreement(self._group, "the pipeline") as facts:
+        with distributed.agreement(self._group, "the pipeline") as facts:
             facts["the number of micro-batches"] = len(waiting)
         self._waiting, self._weights, self._sums = waiting, weights, []
         if waiting:
             start_step(self._schedule, len(waiting))
-            with comm.reporting_lost_ranks():
+            with distributed.reporting_lost_ranks():
                 if weights is None:
                     self._schedule.eval_batch(repeat((None, None)), compute_loss=True)
                 else:
@@ -76,15 +76,15 @@ class Pipeline:
             held = name in parameters
             gradient = gradient_of(parameters[name]) if held else paddle.empty([0], paddle.float32)
             parts = [gradient if stage in holders else paddle.empty([0], gradient.dtype) for stage in stages]
-            received = comm.all_to_all(parts, [part.shape for part in parts], self._group)
+            received = distributed.all_to_all(parts, [part.shape for part in parts], self._group)
             if held:
                 set_gradient(parameters[name], paddle.add_n([received[stage] for stage in holders]))
 
 
-def _holders_of_shared(parameters: Mapping[str, Any], group: comm.Group) -> dict[str, list[int]]:
+def _holders_of_shared(parameters: Mapping[str, Any], group: distributed.Group) -> dict[str, list[int]]:
     """The stages of each trained parameter that is on several."""
     own = {name: [getattr(p, "is_firstly_shared", True), not p.stop_gradient] for name, p in parameters.items()}
-    stages = comm.gather_json(own, group)
+    stages = distributed.gather_json(own, group)
     holders: dict[str, list[int]] = {}
     for stage, named in enumerate(stages):
         for name, (is_first, trained) in named.items():

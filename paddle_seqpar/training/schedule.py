@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from ..spec.config import Config
+from ..config.schema import Config
 
 Schedule = Callable[[int], float]
 

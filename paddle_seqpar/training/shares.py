@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 import paddle
 from paddle import Tensor
 
-from .. import comm
-from ..sequence.pieces import concat, pad_to
-from ..spec.masks import Span
-from ..spec.order import end_to_end
+from .. import distributed
+from ..planning.masks import Span
+from ..planning.order import end_to_end
+from ..sequence_parallel.pieces import concat, pad_to
 from .precision import drop_gradient, gradient_of
 
 BUCKET_ELEMENTS = 2**22
@@ -32,13 +32,13 @@ def view_rows(tensor: Tensor, rows: Span) -> Tensor:
     return view
 
 
-def share_of(tensor: Tensor, group: comm.Group) -> Span:
+def share_of(tensor: Tensor, group: distributed.Group) -> Span:
     """This rank's rows. The last ranks' shares may be short or empty."""
     rows, each = row_count(tensor), _rows_each(tensor, group)
     return Span(min(rows, group.rank * each), min(rows, (group.rank + 1) * each))
 
 
-def scatter_gradients(parameters: Sequence[Tensor], group: comm.Group) -> list[Tensor]:
+def scatter_gradients(parameters: Sequence[Tensor], group: distributed.Group) -> list[Tensor]:
     """The gradient of this rank's share of each parameter, summed over the group, and padded if the share is short.
 
     The whole gradients are freed on the way.
@@ -52,43 +52,43 @@ def scatter_gradients(parameters: Sequence[Tensor], group: comm.Group) -> list[T
             pad_to(gradient_of(p).flatten(), 0, n * group.nranks).reshape([group.nranks, n])
             for p, n in zip(bucket, lengths)
         ]
-        summed = comm.reduce_scatter(concat(parts, axis=1), group).flatten()
+        summed = distributed.reduce_scatter(concat(parts, axis=1), group).flatten()
         for parameter, span in zip(bucket, end_to_end(lengths)):
             shares.append(view_rows(summed, span).reshape([-1, *parameter.shape[1:]]))
             drop_gradient(parameter)
     return shares
 
 
-def gather_weights(parameters: Sequence[Tensor], group: comm.Group) -> None:
+def gather_weights(parameters: Sequence[Tensor], group: distributed.Group) -> None:
     """Overwrites the rows of each parameter that other ranks updated."""
     if group.nranks == 1:
         return
     for bucket in _buckets(parameters):
         lengths = [_rows_each(p, group) * (p.size // row_count(p)) for p in bucket]
         parts = [_own_part(p, group, n) for p, n in zip(bucket, lengths)]
-        gathered = comm.all_gather(concat(parts, axis=0), group).reshape([group.nranks, -1])
+        gathered = distributed.all_gather(concat(parts, axis=0), group).reshape([group.nranks, -1])
         for parameter, span in zip(bucket, end_to_end(lengths)):
             flat = gathered[:, span.start : span.stop].contiguous().flatten()
             paddle.assign(view_rows(flat, Span(0, parameter.size)).reshape(parameter.shape), parameter)
 
 
-def sum_in_place(tensors: Sequence[Tensor], group: comm.Group) -> None:
+def sum_in_place(tensors: Sequence[Tensor], group: distributed.Group) -> None:
     if group.nranks == 1:
         return
     for bucket in _buckets(tensors):
         if len(bucket) == 1:
-            comm.all_reduce(bucket[0], group)
+            distributed.all_reduce(bucket[0], group)
             continue
-        summed = comm.all_reduce(paddle.concat([tensor.flatten() for tensor in bucket]), group)
+        summed = distributed.all_reduce(paddle.concat([tensor.flatten() for tensor in bucket]), group)
         for tensor, span in zip(bucket, end_to_end([tensor.size for tensor in bucket])):
             paddle.assign(view_rows(summed, span).reshape(tensor.shape), tensor)
 
 
-def _rows_each(tensor: Tensor, group: comm.Group) -> int:
+def _rows_each(tensor: Tensor, group: distributed.Group) -> int:
     return -(-row_count(tensor) // group.nranks)
 
 
-def _own_part(parameter: Tensor, group: comm.Group, length: int) -> Tensor:
+def _own_part(parameter: Tensor, group: distributed.Group, length: int) -> Tensor:
     rows = share_of(parameter, group)
     if not rows.size:
         return paddle.zeros([length], parameter.dtype)

@@ -7,13 +7,13 @@ from typing import Literal
 
 import paddle
 
-from .. import comm, kernels
+from .. import distributed, kernels
+from ..checkpoint import run_folder
+from ..config.schema import Config, ConfigSource, load_config
 from ..data import StepBatches, open_samples
+from ..errors import UsageError
 from ..models import build_model
-from ..spec.config import Config, ConfigSource, load_config
-from ..spec.errors import UsageError
-from ..spec.requirements import import_extra
-from . import run_folder
+from ..requirements import import_extra
 from .checkpoint import load_checkpoint
 from .engine import Engine
 
@@ -24,7 +24,7 @@ logger = logging.getLogger("paddle_seqpar")
 
 def load_engine(config: Config) -> tuple[Engine, str]:
     """An engine with the weights of the config's checkpoint, else its initial ones; and which those are, in words."""
-    with comm.agreement(comm.world_group(), "finding the checkpoint") as facts:
+    with distributed.agreement(distributed.world_group(), "finding the checkpoint") as facts:
         facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
     engine = Engine(build_model(config, weights=not checkpoint), config)
     if checkpoint:
@@ -35,7 +35,7 @@ def load_engine(config: Config) -> tuple[Engine, str]:
 def start_ranks(config: ConfigSource) -> Config:
     """Starts fleet in the config's layout, and checks that all ranks were given the same config."""
     config = load_config(config)
-    comm.init_fleet(
+    distributed.init_fleet(
         mp=config.tensor_model_parallel_size,
         sep=config.sep_parallel_size,
         sharding=config.sharding_parallel_size,
@@ -43,8 +43,8 @@ def start_ranks(config: ConfigSource) -> Config:
         seed=config.seed,
         timeout=config.ddp_timeout,
     )
-    with comm.agreement(comm.world_group(), "the config") as facts:
-        config.check_world_size(comm.world_group().nranks)
+    with distributed.agreement(distributed.world_group(), "the config") as facts:
+        config.check_world_size(distributed.world_group().nranks)
         facts.update(config.model_dump(mode="json", exclude=_PER_MACHINE_KEYS | {"model"}))
         facts.update({f"model.{name}": value for name, value in config.hf_fields.items()})
         if config.report_to:
@@ -53,12 +53,12 @@ def start_ranks(config: ConfigSource) -> Config:
 
 
 def open_batches(config: Config, part: Literal["train", "eval"]) -> StepBatches:
-    with comm.agreement(comm.world_group(), f"the {part} data") as facts:
+    with distributed.agreement(distributed.world_group(), f"the {part} data") as facts:
         if part == "eval" and not config.has_eval_data:
             raise UsageError("there is no data to evaluate on; set eval_dataset_path, or give split a second share")
         samples = open_samples(config, part)
         facts["the number of samples"] = len(samples)
-        return StepBatches(config, samples, *comm.replica(), shuffle=part == "train")
+        return StepBatches(config, samples, *distributed.replica(), shuffle=part == "train")
 
 
 def check_kernel(config: Config) -> None:
@@ -80,5 +80,5 @@ def check_kernel(config: Config) -> None:
 
 
 def say(text: str, level: int = logging.INFO) -> None:
-    if comm.world_group().rank == 0:
+    if distributed.world_group().rank == 0:
         logger.log(level, text)

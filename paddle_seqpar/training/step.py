@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from .. import kernels
-from ..spec.errors import UsageError
+from ..errors import UsageError
 
 _ONLY_TERM = "loss"
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import comm
+from .. import distributed
 
 _SAME_KEYPRESS_SECONDS = 1.0  # a terminal and a launcher may both pass on one Ctrl-C
 
@@ -41,4 +41,4 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 def any_rank_asks(stop: threading.Event) -> bool:
-    return any(comm.gather_json(stop.is_set(), comm.world_group()))
+    return any(distributed.gather_json(stop.is_set(), distributed.world_group()))

@@ -6,8 +6,8 @@ from paddle import nn
 from paddle.distributed import fleet
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
-from tests.attention.cases import assert_close, leaf, summed
+from paddle_seqpar import distributed
+from tests.context_parallel.cases import assert_close, leaf, summed
 from tests.ranks import on_ranks
 from tests.reference import as_array
 
@@ -81,15 +81,17 @@ def test_several_outputs_and_the_identity():
 
 @on_ranks(sep=2)
 def test_dropout_is_replayed_and_local_while_noise_stays_common():
-    group, x = comm.sep_group(), leaf(np.ones((1, 4, 64)))
+    group, x = distributed.sep_group(), leaf(np.ones((1, 4, 64)))
     y = sp.chunked_ffn(nn.Dropout(0.5), x, chunk_size=2)
     y.sum().backward()
     np.testing.assert_array_equal(x.grad, y)
     with sp.local_rng():
         by_hand = F.dropout(x, 0.5)
-    masks = comm.all_gather(paddle.concat([y, sp.chunked_ffn(nn.Dropout(0.5), x), by_hand], 1).detach(), group, 1)
+    masks = distributed.all_gather(
+        paddle.concat([y, sp.chunked_ffn(nn.Dropout(0.5), x), by_hand], 1).detach(), group, 1
+    )
     assert len(np.unique(masks.numpy()[0], axis=0)) == 24
-    assert len(set(comm.gather_json(float(paddle.randn([])), group))) == 1
+    assert len(set(distributed.gather_json(float(paddle.randn([])), group))) == 1
 
 
 def test_without_dropout_the_default_generator_does_not_move():

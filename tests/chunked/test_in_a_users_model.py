@@ -12,9 +12,9 @@ from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
 from tests import plain
-from tests.attention.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import assert_close, leaf, summed
 from tests.ranks import on_ranks
 from tests.reference import as_array, as_tensor
 
@@ -77,7 +77,7 @@ def test_two_accumulated_passes_give_the_plain_gradients(kind):
 @pytest.mark.parametrize("is_split", [True, False])
 @on_ranks(mp=2, sep=2)
 def test_the_loss_takes_labels_that_the_mp_ranks_share_out(is_split):
-    rng, mp = np.random.default_rng(0), comm.mp_group()
+    rng, mp = np.random.default_rng(0), distributed.mp_group()
     h, w, labels = rng.standard_normal((2, 9, 5)), rng.standard_normal((5, 12)), rng.integers(12, size=(2, 9))
     layout = sp.SequenceLayout(9, 8, mp_group=mp)
     own = (lambda x: np.split(x, 2, 1)[mp.rank]) if is_split else (lambda x: x)

@@ -5,10 +5,10 @@ import paddle
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
 from paddle_seqpar.chunked import logits as logits_module
 from tests import plain
-from tests.attention.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import assert_close, leaf, summed
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array, as_tensor
 
@@ -16,7 +16,7 @@ VOCABULARY = 13
 
 
 def check_loss(reduction, form):
-    rng, sep, mp = np.random.default_rng(0), comm.sep_group(), comm.mp_group()
+    rng, sep, mp = np.random.default_rng(0), distributed.sep_group(), distributed.mp_group()
     h, w, b = rng.standard_normal((3, 12, 5)), rng.standard_normal((5, VOCABULARY)), rng.standard_normal(VOCABULARY)
     labels = np.where(rng.random((3, 12)) < 0.3, -100, rng.integers(VOCABULARY, size=(3, 12)))
     mask, upstream = rng.choice([0, 1, 0.5], (3, 12)), rng.standard_normal((3, 12))
@@ -74,7 +74,7 @@ def test_loss_and_gradients_follow_any_upstream_gradient(layout):
 
 @on_ranks(sep=2)
 def test_the_mean_is_over_all_ranks_labels_and_safe_without_any():
-    rank, rng = comm.sep_group().rank, np.random.default_rng(0)
+    rank, rng = distributed.sep_group().rank, np.random.default_rng(0)
     h, weight = rng.standard_normal((2, 8, 5)), leaf(rng.standard_normal((5, VOCABULARY)))
     for counts in ((1, 7), (0, 7), (0, 0)):
         labels = np.where(np.arange(8) < np.array(counts)[:, None], 3, -100)

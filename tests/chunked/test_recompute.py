@@ -10,8 +10,8 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute as fleet_recompute
 
 import paddle_seqpar as sp
-from paddle_seqpar.attention.tiles import TileAttention
-from tests.attention.cases import assert_close, leaf
+from paddle_seqpar.context_parallel.tiles import TileAttention
+from tests.context_parallel.cases import assert_close, leaf
 from tests.ranks import on_ranks
 from tests.reference import as_array
 

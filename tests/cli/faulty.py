@@ -6,17 +6,18 @@ import signal
 import sys
 from pathlib import Path
 
+import paddle_seqpar as sp
 from paddle_seqpar.cli import main, ranks
 from paddle_seqpar.cli.commands import train
 
 
 def train_with(config, fault, folder):
-    from paddle_seqpar import comm, training
-    from paddle_seqpar.training import blocks
+    from paddle_seqpar import distributed
+    from paddle_seqpar.checkpoint import blocks
 
     rank = ranks.launched_rank()
     Path(folder, f"pid{rank}").write_text(f"{os.getpid()} {os.getppid()}")
-    train_step, flush = training.Engine.train_step, blocks.BlockWriter.flush
+    train_step, flush = sp.Engine.train_step, blocks.BlockWriter.flush
 
     def die_after_one_file(writer):
         flush(writer)
@@ -24,8 +25,8 @@ def train_with(config, fault, folder):
 
     def faulty_step(engine, batches):
         if engine.global_step == 1 and fault == "stall":
-            comm.init_fleet(sep=2, timeout=2)  # only now, so that a slow start does not count
-            comm.barrier(comm.world_group()) if rank == 0 else os.kill(os.getpid(), signal.SIGSTOP)
+            distributed.init_fleet(sep=2, timeout=2)  # only now, so that a slow start does not count
+            distributed.barrier(distributed.world_group()) if rank == 0 else os.kill(os.getpid(), signal.SIGSTOP)
         if engine.global_step == 1 and rank == 1:
             if fault == "full disk":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
@@ -35,8 +36,8 @@ def train_with(config, fault, folder):
                 batches = [{name: rows[:, :-1] for name, rows in batch.items()} for batch in batches]
         return train_step(engine, batches)
 
-    training.Engine.train_step = faulty_step
-    training.train(config)
+    sp.Engine.train_step = faulty_step
+    sp.train(config)
 
 
 if __name__ == "__main__":

@@ -9,21 +9,21 @@ import time
 from pathlib import Path
 
 from paddle_seqpar.cli import main, ranks
-from paddle_seqpar.spec.config import load_config
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.errors import UsageError
 
 log = logging.getLogger("paddle_seqpar")
 
 
 def act(config, scene, folder):
-    from paddle_seqpar import comm
+    from paddle_seqpar import distributed
 
-    comm.init_fleet(sep=config.sep_parallel_size, timeout=300)
-    world = comm.world_group()
+    distributed.init_fleet(sep=config.sep_parallel_size, timeout=300)
+    world = distributed.world_group()
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     Path(folder, f"pid{world.rank}").write_text(f"{os.getpid()} {os.getppid()}")
-    comm.barrier(world)
+    distributed.barrier(world)
     print("chatter")
     log.info(f"ready on rank {world.rank} with {os.environ['OMP_NUM_THREADS']} threads")
     if world.rank == world.nranks - 1:
@@ -37,7 +37,7 @@ def act(config, scene, folder):
         stop.wait(120)
         time.sleep(1)  # saving takes a while
         Path(folder, f"saved{world.rank}").touch()
-    return f"gathered {comm.gather_json(world.rank, world)}"
+    return f"gathered {distributed.gather_json(world.rank, world)}"
 
 
 def run(config, options):

@@ -5,12 +5,12 @@ from itertools import islice
 
 import pytest
 
-from paddle_seqpar import selftest
+from paddle_seqpar.cli import selftest
 from paddle_seqpar.cli.commands import check
 from paddle_seqpar.cli.failures import JobFailed
 from paddle_seqpar.cli.main import main
+from paddle_seqpar.cli.selftest.attention import kernel_probes
 from paddle_seqpar.kernels.portable import PortableKernel
-from paddle_seqpar.selftest.attention import kernel_probes
 from tests.pool import GPUS
 
 

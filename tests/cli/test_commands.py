@@ -11,8 +11,8 @@ from paddle_seqpar.cli import ranks, supervisor
 from paddle_seqpar.cli.arguments import parse
 from paddle_seqpar.cli.display import Display
 from paddle_seqpar.cli.main import main
+from paddle_seqpar.config.schema import Config, load_config
 from paddle_seqpar.data import open_samples
-from paddle_seqpar.spec.config import Config, load_config
 from tests.pool import GPUS, need_ranks
 
 ROOT = Path(__file__).parents[2]

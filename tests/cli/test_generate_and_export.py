@@ -11,8 +11,8 @@ from paddle_seqpar.cli import supervisor
 from paddle_seqpar.cli.commands import generate
 from paddle_seqpar.cli.display import print_result
 from paddle_seqpar.cli.main import main
-from paddle_seqpar.spec.config import load_config
-from tests.spec.stored_models import as_stored, naming, random_parameters, write_model
+from paddle_seqpar.config.schema import load_config
+from tests.checkpoint.stored_models import as_stored, naming, random_parameters, write_model
 
 from .test_commands import ROOT, python
 

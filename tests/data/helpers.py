@@ -1,7 +1,7 @@
 import json
 
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.data import open_samples
-from paddle_seqpar.spec.config import load_config
 
 
 def config_for(path, vocab_size=300, **keys):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from paddle_seqpar.data import indexed, open_samples
 from paddle_seqpar.data.indexed import Corpus, CorpusWriter
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.errors import UsageError
 
 from .helpers import config_for, documents
 

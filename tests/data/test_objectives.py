@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.data import StepBatches, load_tokenizer, open_samples, with_classifier
 from paddle_seqpar.data.objectives import choose_objective
 from paddle_seqpar.data.packing import Piece
 from paddle_seqpar.data.prepare import prepare_corpus
-from paddle_seqpar.spec.config import load_config
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.errors import UsageError
 
 from .helpers import documents, write
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from paddle_seqpar.data import open_samples, readers, sources
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.errors import UsageError
 
 from .helpers import config_for, documents, write
 

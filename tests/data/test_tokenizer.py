@@ -4,12 +4,12 @@ from pydoc_data.topics import topics
 
 import pytest
 
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.data import load_tokenizer
 from paddle_seqpar.data.byte_tokenizer import ByteTokenizer
 from paddle_seqpar.data.chat import ChatFormat
 from paddle_seqpar.data.tokenizer import PretrainedTokenizer
-from paddle_seqpar.spec.config import load_config
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.errors import UsageError
 
 from .helpers import config_for, documents, write
 

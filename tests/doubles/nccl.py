@@ -7,8 +7,8 @@ import paddle
 import paddle.distributed as dist
 from paddle.base.core import ReduceOp
 
-from paddle_seqpar.comm import collectives
-from paddle_seqpar.comm.nccl import NcclTransport
+from paddle_seqpar.distributed import collectives
+from paddle_seqpar.distributed.nccl import NcclTransport
 
 from ..reference import as_array, as_tensor
 from .gpu import Task, bytes_of, require

@@ -7,10 +7,10 @@ import pytest
 from paddle import _C_ops
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm, kernels, training
+from paddle_seqpar import distributed, kernels
 from paddle_seqpar.streaming import conditions
 
-from ..attention.cases import Case, check_attention
+from ..context_parallel.cases import Case, check_attention
 from ..ranks import on_ranks
 from ..reference import as_array
 from ..training.support import config_here, write_documents
@@ -32,40 +32,40 @@ def test_flash_attention_is_not_given_a_misaligned_view():
     x = paddle.ones([1 + 4 * 8], "bfloat16")[1:].reshape([1, 4, 1, 8])
     assert x.data_ptr() % 16
     with pretend_gpu():
-        out = sp.fpdt_attention(x, x, x, sp.SequenceLayout(4, 4, comm.solo_group()), kernel="cuda")
+        out = sp.fpdt_attention(x, x, x, sp.SequenceLayout(4, 4, distributed.solo_group()), kernel="cuda")
     assert (as_array(out) == 1).all()
 
 
 @on_ranks(sep=2)
 def test_an_empty_part_of_an_all_to_all_leaves_the_next_one_aligned():
-    group = comm.sep_group()
+    group = distributed.sep_group()
     shapes = [[0 if rank == group.rank else 8] for rank in range(2)]
     with pretend_gpu():
-        received = comm.all_to_all([paddle.ones(shape, "bfloat16") for shape in shapes], shapes, group)
+        received = distributed.all_to_all([paddle.ones(shape, "bfloat16") for shape in shapes], shapes, group)
     assert received[1 - group.rank].data_ptr() % 16 == 0
 
 
 def test_train_stops_before_step_1_if_flash_attention_reads_its_mask_otherwise(tmp_path):
     data = write_documents(tmp_path / "text.jsonl", 4)
-    comm.init_fleet()
+    distributed.init_fleet()
     config = config_here(bf16=True, max_steps=1, train_dataset_path=data, output_dir=tmp_path / "out")
     with pretend_gpu() as gpu, pytest.MonkeyPatch.context() as patch:
         real = _C_ops.flashmask_attention
         with patch.context() as fault, pytest.raises(sp.UsageError, match=r"cuda attention kernel is off by .* check"):
             fault.setattr(_C_ops, "flashmask_attention", lambda q, k, v, rows, *a: real(q, k, v, rows // 2, *a))
-            training.train(config)
+            sp.train(config)
         assert not gpu.count("fused_rms_norm_ext") and not list(tmp_path.glob("out/[!.]*"))
-        assert training.train(config).global_step == 1
+        assert sp.train(config).global_step == 1
 
 
 def test_a_float32_case_of_the_suite_also_reaches_flash_attention():
     with pretend_gpu() as gpu:
-        check_attention(Case(length=20, spread=100.0, bias=True), comm.solo_group())
+        check_attention(Case(length=20, spread=100.0, bias=True), distributed.solo_group())
     assert gpu.count("flash_attn_grad") > 2  # those of the kernel's trial
 
 
 def test_train_refuses_bfloat16_on_a_gpu_without_it(tmp_path):
-    comm.init_fleet()
+    distributed.init_fleet()
     config = config_here(bf16=True, train_dataset_path=tmp_path, output_dir=tmp_path / "out")
     with pretend_gpu(capability=(7, 5)), pytest.raises(sp.UsageError, match="use fp16"):
-        training.train(config)
+        sp.train(config)

@@ -7,10 +7,10 @@ import paddle
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm, kernels
+from paddle_seqpar import distributed, kernels
 
-from ..attention.cases import check_attention, draw_case
-from ..comm.test_collectives import check_all_to_all, check_collectives
+from ..context_parallel.cases import check_attention, draw_case
+from ..distributed.test_collectives import check_all_to_all, check_collectives
 from ..models.families import BERT, T5, bert_batch, t5_batch
 from ..ranks import on_ranks, run_on_ranks
 from ..training.support import llama_engine, token_batch
@@ -21,12 +21,12 @@ from .pretend import FLASH_OPS
 
 @on_ranks(sep=2)
 def test_collectives_over_nccl():
-    group = comm.sep_group()
+    group = distributed.sep_group()
     with pretend_gpu() as gpu:
         for seed, dtype in enumerate(["float32", "bfloat16", "int64"]):
             check_collectives(group, dtype, [2, 3, 2], seed, strided=bool(seed % 2))
             check_all_to_all(group, dtype, seed)
-        assert comm.gather_json({"rank": group.rank}, group) == [{"rank": 0}, {"rank": 1}]
+        assert distributed.gather_json({"rank": group.rank}, group) == [{"rank": 0}, {"rank": 1}]
     assert all(gpu.count(name) for name in COLLECTIVES)
 
 

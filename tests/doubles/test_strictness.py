@@ -6,8 +6,8 @@ import paddle.distributed as dist
 import pytest
 from paddle import _C_ops
 
-from paddle_seqpar import comm, kernels
-from paddle_seqpar.comm import nccl
+from paddle_seqpar import distributed, kernels
+from paddle_seqpar.distributed import nccl
 from paddle_seqpar.kernels.cuda import CudaKernel
 from paddle_seqpar.kernels.cuda import attention as cuda_attention
 from paddle_seqpar.offload import HostStore, disk, open_store, transfers
@@ -114,19 +114,19 @@ def exchange_unevenly(group):
     """Rank r sends r + 2 * peer + 1 copies of its number to each peer."""
     ranks = range(group.nranks)
     parts = [paddle.full([group.rank + 2 * peer + 1], group.rank, "float32") for peer in ranks]
-    received = comm.all_to_all(parts, [[peer + 2 * group.rank + 1] for peer in ranks], group)
+    received = distributed.all_to_all(parts, [[peer + 2 * group.rank + 1] for peer in ranks], group)
     for peer, part in enumerate(received):
         np.testing.assert_array_equal(part.numpy(), np.full(peer + 2 * group.rank + 1, peer))
 
 
 @on_ranks(sep=2)
 def test_mistakes_with_collectives():
-    group, real = comm.sep_group(), dist.stream.alltoall_single
+    group, real = distributed.sep_group(), dist.stream.alltoall_single
     with pretend_gpu():
         exchange_unevenly(group)
 
     with pytest.raises(AssertionError, match=WRONG_NUMBERS), pretend_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nccl, "_after", lambda task, out, source: comm.Pending.done(out))
+        patch.setattr(nccl, "_after", lambda task, out, source: distributed.Pending.done(out))
         exchange_unevenly(group)
 
     def with_splits_swapped(out, x, out_split_sizes, in_split_sizes, **options):
@@ -138,12 +138,12 @@ def test_mistakes_with_collectives():
 
     with pytest.raises(Violation, match="source of all_gather was overwritten"), pretend_gpu():
         x = paddle.ones([4])
-        pending = comm.start_all_gather(x, group)
+        pending = distributed.start_all_gather(x, group)
         x.zero_()
         pending.wait()
 
     with pytest.raises(Violation, match="output of all_gather was freed"), pretend_gpu():
-        comm.start_all_gather(paddle.ones([4]), group)
+        distributed.start_all_gather(paddle.ones([4]), group)
 
     with pytest.raises(Violation, match="NCCL would hang"), pretend_gpu():
-        comm.all_reduce(paddle.ones([1 + group.rank]), group)
+        distributed.all_reduce(paddle.ones([1 + group.rank]), group)

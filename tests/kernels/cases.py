@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from paddle_seqpar.kernels import Block, Gradients, State, accumulator_dtype
-from paddle_seqpar.spec.masks import Documents, Mask, Span
+from paddle_seqpar.planning.masks import Documents, Mask, Span
 
 from .. import reference
 from ..reference import as_array, as_tensor

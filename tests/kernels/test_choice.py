@@ -6,8 +6,8 @@ import paddle
 import pytest
 
 from paddle_seqpar import kernels
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels import choice, native
-from paddle_seqpar.spec.errors import UsageError
 
 pytestmark = pytest.mark.skipif(kernels.device_kind() != "cpu", reason="about a CPU")
 

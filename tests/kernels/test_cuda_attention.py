@@ -9,9 +9,9 @@ import pytest
 from paddle import _C_ops
 
 from paddle_seqpar import kernels
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels.cuda import CudaKernel, support
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.spec.masks import Span
+from paddle_seqpar.planning.masks import Span
 
 from ..doubles import pretend_gpu
 from ..doubles.pretend import FLASH_OPS

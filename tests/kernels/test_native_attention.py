@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels import Block, Gradients, State, native
 from paddle_seqpar.kernels.native import library
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.spec.masks import Documents, Mask, Span
+from paddle_seqpar.planning.masks import Documents, Mask, Span
 
 from .. import reference
 from ..pool import cpu_only

@@ -5,9 +5,9 @@ import paddle
 import pytest
 
 from paddle_seqpar import kernels
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels import native
 from paddle_seqpar.kernels.native import library, tokenwise
-from paddle_seqpar.spec.errors import UsageError
 
 from ..pool import cpu_only
 from ..reference import as_array, as_tensor

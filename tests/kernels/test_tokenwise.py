@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_seqpar import kernels
-from paddle_seqpar.spec.errors import UsageError
+from paddle_seqpar.errors import UsageError
 
 from ..reference import as_array, as_tensor
 

@@ -6,10 +6,10 @@ import pytest
 from paddle.base import core
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
 from paddle_seqpar.offload import disk
 from tests import plain
-from tests.attention.cases import assert_close
+from tests.context_parallel.cases import assert_close
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array
 
@@ -79,7 +79,7 @@ def check_families_and_settings():
         {"chunk_size": 99},
     ]
     for index, name in enumerate(MODELS):
-        check_against_plain(build(name, **settings[(index + comm.world_group().nranks) % 5]))
+        check_against_plain(build(name, **settings[(index + distributed.world_group().nranks) % 5]))
     check_against_plain(build(bf16=True, recompute=True), 5e-2)
     check_against_plain(build("tied", fp16=True), 1e-2)
     return {name: as_array(weight) for name, weight in whole_weights(build()).items()}
@@ -154,7 +154,7 @@ def test_doubling_the_length_adds_only_a_few_local_hidden_states():
 
 @on_ranks(mp=2, sep=2)
 def test_one_ranks_bad_batch_stops_all_with_the_cause():
-    model, last = build(), comm.world_group().rank == 3
+    model, last = build(), distributed.world_group().rank == 3
     with pytest.raises(sp.UsageError, match="input_ids holds 67"):
         model(np.full((1, 8), 67 if last else 0))
     with pytest.raises(sp.UsageError, match=r"disagree.*shape"):

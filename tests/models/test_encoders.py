@@ -4,13 +4,13 @@ import paddle.nn.functional as F
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
+from paddle_seqpar.checkpoint.huggingface import name_table
+from paddle_seqpar.config.architecture import DistanceBuckets
+from paddle_seqpar.generation import T5Stepper
 from paddle_seqpar.models.distance_bias import bucket_of
-from paddle_seqpar.models.generation import T5Stepper
 from paddle_seqpar.models.parameters import placement, set_own_part
-from paddle_seqpar.spec.architecture import DistanceBuckets
-from paddle_seqpar.spec.pretrained import name_table
-from tests.attention.cases import assert_close
+from tests.context_parallel.cases import assert_close
 from tests.plain import token_losses
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array
@@ -54,7 +54,7 @@ def each_hidden(fields, weights, batch):
 
 
 def check_pretraining(keys):
-    fields = BERT | {"tie_word_embeddings": comm.world_group().nranks > 1}
+    fields = BERT | {"tie_word_embeddings": distributed.world_group().nranks > 1}
     model, batch = build(fields, **keys), bert_batch(0, LENGTH)
     weights, all_logits = whole_weights(model), as_array(model(**batch | {"labels": None}))
     masked, orders = [], []

@@ -7,9 +7,8 @@ import paddle
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import training
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.data import open_samples
-from paddle_seqpar.spec.config import load_config
 from tests.ranks import run_on_ranks
 
 from .families import BERT, FLAN, T5
@@ -105,8 +104,8 @@ def test_an_export_goes_to_transformers_and_back(fields, label, make_batch, torc
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text, "label": label}) + "\n" for text in TEXTS))
     paths = {"train_dataset_path": tmp_path / "a.jsonl", "output_dir": tmp_path / "run"}
     config = {"model": fields | {"max_position_embeddings": 128}, "max_seq_len": 128, "learning_rate": 0.02, **paths}
-    run_on_ranks(training.train, config)
-    training.export(config, tmp_path / "ours")
+    run_on_ranks(sp.train, config)
+    sp.export(config, tmp_path / "ours")
 
     (head_class,) = json.loads((tmp_path / "ours" / "config.json").read_text())["architectures"]
     theirs, report = getattr(transformers, head_class).from_pretrained(tmp_path / "ours", output_loading_info=True)

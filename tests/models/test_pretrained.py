@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
+from paddle_seqpar.checkpoint.huggingface import PretrainedWeights
 from paddle_seqpar.models import build
-from paddle_seqpar.spec.pretrained import PretrainedWeights
+from tests.checkpoint.stored_models import FIELDS, naming, random_parameters, write_model
 from tests.ranks import on_ranks, run_on_ranks
-from tests.spec.stored_models import FIELDS, naming, random_parameters, write_model
 
 from .whole import whole
 
@@ -42,8 +42,8 @@ def test_only_what_the_files_lack_is_drawn(tmp_path, monkeypatch):
 
 @on_ranks(mp=2)
 def test_a_file_that_one_rank_lacks_stops_all(tmp_path):
-    folder = write_model(tmp_path / str(comm.mp_group().rank))
-    if comm.mp_group().rank == 1:
+    folder = write_model(tmp_path / str(distributed.mp_group().rank))
+    if distributed.mp_group().rank == 1:
         (folder / "model.safetensors").unlink()
     with pytest.raises(sp.UsageError, match=r"has no model\.safetensors"):
         sp.build_model(naming(folder))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import paddle_seqpar as sp
+from tests.checkpoint.stored_models import GPT2, LLAMA, naming
 from tests.ranks import run_on_ranks
-from tests.spec.stored_models import GPT2, LLAMA, naming
 
 pytestmark = pytest.mark.peers
 

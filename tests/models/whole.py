@@ -2,17 +2,17 @@
 
 import paddle
 
-from paddle_seqpar import comm
+from paddle_seqpar import distributed
 from paddle_seqpar.models import placement
-from paddle_seqpar.sequence.hooks import is_sequence_parallel_parameter
-from tests.attention.cases import leaf, summed
+from paddle_seqpar.sequence_parallel.hooks import is_sequence_parallel_parameter
+from tests.context_parallel.cases import leaf, summed
 from tests.reference import as_array
 
 
 def whole(parameter, values):
     place = placement(parameter)
     if place.axis is not None:
-        values = comm.all_gather(values.detach(), comm.mp_group(), place.axis)
+        values = distributed.all_gather(values.detach(), distributed.mp_group(), place.axis)
     return as_array(values)[tuple(map(slice, place.whole_shape))]
 
 
@@ -26,6 +26,6 @@ def whole_gradients(layer):
     grads = {}
     for name, p in layer.named_parameters():
         if p.grad is not None:
-            groups = [comm.sep_group(), *[comm.mp_group()] * is_sequence_parallel_parameter(p)]
+            groups = [distributed.sep_group(), *[distributed.mp_group()] * is_sequence_parallel_parameter(p)]
             grads[name] = paddle.to_tensor(whole(p, summed(p.grad.astype("float32"), *groups)))
     return grads

@@ -12,8 +12,8 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_seqpar.errors import StorageError
 from paddle_seqpar.offload import DiskStore, disk, open_store, scratch_file
-from paddle_seqpar.spec.errors import StorageError
 from tests.pool import cpu_only
 
 MEGABYTE = 2**20

@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.offload import DeviceStore, DiskStore, HostStore, host, open_store
-from paddle_seqpar.spec.errors import UsageError
 
 
 @pytest.fixture(params=["device", "host", "disk"])

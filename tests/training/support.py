@@ -5,10 +5,9 @@ import json
 import numpy as np
 import paddle
 
-from paddle_seqpar import comm
+from paddle_seqpar import Engine, TrainStep, distributed
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.models import build_model, placement
-from paddle_seqpar.spec.config import load_config
-from paddle_seqpar.training import Engine, TrainStep
 
 LLAMA = {
     "model_type": "llama",
@@ -30,10 +29,10 @@ def layout_name(layout):
 def config_here(**keys):
     """A config for the layout that this process runs in."""
     degrees = {
-        "tensor_model_parallel_size": comm.mp_group().nranks,
-        "sep_parallel_size": comm.sep_group().nranks,
-        "pipeline_model_parallel_size": comm.pp_group().nranks,
-        "sharding_parallel_size": comm.sharding_group().nranks,
+        "tensor_model_parallel_size": distributed.mp_group().nranks,
+        "sep_parallel_size": distributed.sep_group().nranks,
+        "pipeline_model_parallel_size": distributed.pp_group().nranks,
+        "sharding_parallel_size": distributed.sharding_group().nranks,
     }
     usual = {"max_seq_len": 32, "chunk_size": 16, "learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}
     model = keys.get("model", {})
@@ -55,7 +54,7 @@ def token_batch(seed, rows=4, length=21):
 
 def own_rows(batch):
     """This replica's rows of a whole step's batch."""
-    index, count = comm.replica()
+    index, count = distributed.replica()
     return {name: np.array_split(values, count)[index] for name, values in batch.items()}
 
 
@@ -115,7 +114,7 @@ def points(seed, rows=8):
 
 
 def _own_points(model, batch):
-    sep = comm.sep_group()
+    sep = distributed.sep_group()
     x, y = (paddle.to_tensor(np.array_split(batch[name], sep.nranks)[sep.rank]) for name in "xy")
     return {"x": x, "y": y, "rows": len(batch["x"])}
 

@@ -8,13 +8,13 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar import comm
+from paddle_seqpar import Engine, distributed, load_weights
+from paddle_seqpar.checkpoint import blocks, run_folder
+from paddle_seqpar.checkpoint.manifest import Progress, read_manifest
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.errors import StorageError, UsageError
 from paddle_seqpar.models import build_model
-from paddle_seqpar.spec.config import load_config
-from paddle_seqpar.spec.errors import StorageError, UsageError
-from paddle_seqpar.training import Engine, blocks, load_weights, run_folder
 from paddle_seqpar.training.checkpoint import load_checkpoint, save_checkpoint
-from paddle_seqpar.training.manifest import Progress, read_manifest
 from paddle_seqpar.training.optimizer import MeshOptimizer
 from tests.ranks import on_ranks, run_on_ranks
 
@@ -32,7 +32,7 @@ from .support import (
     token_batch,
 )
 
-FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_1 = Path(__file__).parents[1] / "checkpoint" / "format-1"
 
 
 def load_train_save(source, target):
@@ -107,7 +107,7 @@ def test_a_rank_reads_only_its_own_blocks(tmp_path):
 
 def step_and_save_stage(path):
     """Both stages hold `weight`, as they would a tied embedding; each has other parameters of its own."""
-    whole, stage, pp = Regression(), paddle.nn.Layer(), comm.pp_group()
+    whole, stage, pp = Regression(), paddle.nn.Layer(), distributed.pp_group()
     names = (
         ["weight", "bias", "gain", "unused"]
         if pp.nranks == 1
@@ -185,7 +185,7 @@ def test_a_disk_that_fills_is_named_on_every_rank_and_harms_nothing(full_rank, t
     engine = llama_engine()
     engine.save(tmp_path / "checkpoint-0")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if comm.world_group().rank == full_rank:
+    if distributed.world_group().rank == full_rank:
         resource.setrlimit(resource.RLIMIT_FSIZE, (20000, limits[1]))  # room for the weights, not the optimizer
     try:
         with pytest.raises(StorageError, match=r"cannot save .*checkpoint-1: .*too large.*free space"):
@@ -207,13 +207,13 @@ def test_a_disk_that_fills_is_named_on_every_rank_and_harms_nothing(full_rank, t
 )
 @on_ranks(sep=2)
 def test_damage_is_named_on_every_rank(name, change, message, tmp_path):
-    if comm.world_group().rank == 0:
+    if distributed.world_group().rank == 0:
         path = shutil.copytree(FORMAT_1, tmp_path / "saved") / name
         data = path.read_bytes()
         path.write_bytes(data[:-5] if change == "cut" else data[:-1] + bytes([data[-1] ^ 1]))
         if change == "delete":
             path.unlink()
-    comm.barrier(comm.world_group())
+    distributed.barrier(distributed.world_group())
     with pytest.raises(StorageError, match=message):
         regression_engine().load(tmp_path / "saved")
 

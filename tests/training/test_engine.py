@@ -5,9 +5,8 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar import comm
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, TrainStep
+from paddle_seqpar import Engine, TrainStep, distributed
+from paddle_seqpar.errors import UsageError
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import (
@@ -72,10 +71,10 @@ def test_a_step_without_labels_changes_nothing():
 def test_a_non_finite_step_on_one_rank_is_skipped_on_all(poisoned):
     engine, untouched = regression_engine(), regression_engine()
     batch = own_rows(points(9))
-    hook = engine.model.bias.register_hook(lambda g: g * (math.inf if comm.world_group().rank == 3 else 1))
+    hook = engine.model.bias.register_hook(lambda g: g * (math.inf if distributed.world_group().rank == 3 else 1))
     if poisoned == "loss":
         hook.remove()
-        batch["x"][-1] *= math.nan if comm.replica()[0] == 1 else 1
+        batch["x"][-1] *= math.nan if distributed.replica()[0] == 1 else 1
     result = engine.train_step(batch)
     hook.remove()
     assert result.step_was_skipped and engine.step_was_skipped and not math.isfinite(result.grad_norm)
@@ -143,13 +142,13 @@ def test_random_draws_differ_by_step_micro_batch_and_replica_but_not_by_sep_rank
 
     engine = Engine(Regression(), step=dataclasses.replace(REGRESSION, forward=forward), schedule=lambda step: step / 8)
     assert [engine.train_step([points(0)] * 2).learning_rate for _ in range(2)] == [0, 0.125]
-    assert comm.gather_json(draws, comm.sep_group()) == [draws, draws]
-    assert len(set(np.ravel(comm.gather_json(draws, comm.dp_group())))) == 8
+    assert distributed.gather_json(draws, distributed.sep_group()) == [draws, draws]
+    assert len(set(np.ravel(distributed.gather_json(draws, distributed.dp_group())))) == 8
 
 
 @on_ranks(dp=2, sep=2)
 def test_average_and_gather_span_the_replicas():
-    engine, index = regression_engine(), comm.replica()[0]
+    engine, index = regression_engine(), distributed.replica()[0]
     assert engine.average(index + 1).item() == 1.5
     value = paddle.full([index + 1, 2], index + 1.0)
     assert engine.gather(value).tolist() == [[1, 1], [2, 2], [2, 2]]
@@ -159,14 +158,14 @@ def test_average_and_gather_span_the_replicas():
 
 @on_ranks(dp=2)
 def test_replicas_start_from_the_same_weights():
-    engine = regression_engine(model_seed=comm.dp_group().rank)
+    engine = regression_engine(model_seed=distributed.dp_group().rank)
     assert_same_weights(local_weights(engine.model), local_weights(Regression(seed=0)))
 
 
 @on_ranks(dp=2)
 def test_one_replicas_bad_batch_stops_all_with_the_cause():
     batch = token_batch(0)
-    batch["input_ids"][0, 0] = 777 if comm.dp_group().rank else 7
+    batch["input_ids"][0, 0] = 777 if distributed.dp_group().rank else 7
     with pytest.raises(UsageError, match="777"):
         llama_engine().train_step(batch)
 

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar import training
-from paddle_seqpar.spec.config import load_config
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.training.metrics import count_flops, count_tokens
 from tests.models.families import BERT, FLAN, T5
 from tests.ranks import on_ranks, run_on_ranks
@@ -20,7 +19,7 @@ MODELS = {"bert": BERT, "t5": T5 | {"num_layers": 1}, "decoder": LLAMA | {"num_h
 
 def six_steps(name, corpus, folder, replicas=1):
     keys = {"max_steps": 6, "max_seq_len": 24, "per_device_train_batch_size": 2 // replicas, "adam_epsilon": 1e-5}
-    training.train(config_here(model=MODELS[name], train_dataset_path=corpus, output_dir=folder, **keys))
+    sp.train(config_here(model=MODELS[name], train_dataset_path=corpus, output_dir=folder, **keys))
 
 
 @pytest.mark.parametrize(
@@ -72,18 +71,18 @@ def fine_tuning(folder, model, make_line, steps):
 def test_a_classifier_learns_its_task_and_exports_with_the_head_that_its_data_chose(label_of, problem, names, tmp_path):
     model = BERT | {"num_hidden_layers": 1}
     config = fine_tuning(tmp_path, model, lambda word: {"text": word, "label": label_of(word)}, 70)
-    training.train(config)
+    sp.train(config)
     (line,) = read_metrics(tmp_path / "run", "eval_loss")
     assert line["eval_loss"] < 0.02 if problem == "regression" else line["eval_accuracy"] > 0.9  # guessing: 0.1, 0.4
     assert line["eval_tokens"] == 24
 
     (tmp_path / "train.jsonl").unlink()
-    training.export(config, tmp_path / "export")
+    sp.export(config, tmp_path / "export")
     saved = json.loads((tmp_path / "export" / "config.json").read_text())
     assert (saved["problem_type"], list(saved["id2label"].values())) == (problem, names)
     again = load_config(config, {"model": None, "model_name_or_path": tmp_path / "export", "output_dir": None})
     for source in (config, load_config(again, {"tokenizer": "bytes"})):
-        assert training.evaluate(source) | {"global_step": 70} == pytest.approx(line)
+        assert sp.evaluate(source) | {"global_step": 70} == pytest.approx(line)
 
 
 @on_ranks()
@@ -91,10 +90,10 @@ def test_t5_learns_to_answer_and_exports(tmp_path):
     answers = {"a": "one", "b": "two", "c": "six"}
     model = FLAN | {"num_layers": 1, "d_model": 32}
     config = fine_tuning(tmp_path, model, lambda word: {"source": word[0] + "?", "target": answers[word[0]]}, 40)
-    engine = training.train(config)
+    engine = sp.train(config)
     for beams in (1, 3):
         assert engine.generate(["a?", "b?", "c?"], num_beams=beams, max_new_tokens=6) == list(answers.values())
-    training.export(config, tmp_path / "export")
+    sp.export(config, tmp_path / "export")
     exported = {"model_name_or_path": tmp_path / "export"}
     assert sp.Engine(sp.build_model(exported), exported).generate("b?", max_new_tokens=6) == "two"
 
@@ -121,8 +120,8 @@ def test_bert_refuses_to_generate():
 def test_berts_positions_are_extended_by_repeating_them(tmp_path, caplog):
     config = config_here(model=BERT, train_dataset_path=write_documents(tmp_path / "text.jsonl", 3), max_steps=1)
     config = load_config(config, {"output_dir": tmp_path / "run"})
-    short = training.train(config).model.embedding.positions.numpy()
-    training.export(config, tmp_path / "export")
+    short = sp.train(config).model.embedding.positions.numpy()
+    sp.export(config, tmp_path / "export")
     with caplog.at_level(logging.INFO, "paddle_seqpar"):
         model = sp.build_model({"model_name_or_path": tmp_path / "export", "model": {"max_position_embeddings": 150}})
     np.testing.assert_array_equal(model.embedding.positions.numpy(), np.tile(short, (3, 1))[:150])

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from paddle_seqpar import comm, kernels
+from paddle_seqpar import Engine, distributed, evaluate, kernels, train
+from paddle_seqpar.checkpoint import run_folder
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels.portable import PortableKernel
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, evaluate, run_folder, startup, train
+from paddle_seqpar.training import startup
 from paddle_seqpar.training.metrics import count_flops, drop_lines_after
 from tests.pool import repeatable
 from tests.ranks import on_ranks, run_on_ranks
@@ -34,7 +35,7 @@ def corpus(tmp_path_factory):
 
 
 def run_training(folder, keys, rows=4):
-    rows //= comm.replica()[1] * keys.get("gradient_accumulation_steps", 1)
+    rows //= distributed.replica()[1] * keys.get("gradient_accumulation_steps", 1)
     with repeatable():
         return local_weights(train(config_here(output_dir=folder, per_device_train_batch_size=rows, **keys)).model)
 
@@ -112,7 +113,7 @@ def test_evaluation_counts_every_label_once_at_any_layout(corpus, one_process, t
 
 def train_until_signal(folder, keys, number):
     """Only the last rank gets the signal, in the middle of step 3."""
-    train_step, world = Engine.train_step, comm.world_group()
+    train_step, world = Engine.train_step, distributed.world_group()
 
     def signalled(engine, batches):
         if engine.global_step == 2 and world.rank == world.nranks - 1:
@@ -164,11 +165,11 @@ def test_the_life_of_an_output_dir(corpus, one_process, tmp_path):
 
 @on_ranks(sep=2)
 def test_every_rank_refuses_a_busy_folder_or_a_differing_config(corpus, tmp_path):
-    rank = comm.world_group().rank
+    rank = distributed.world_group().rank
     with pytest.raises(UsageError, match=r"learning_rate is 0\.1 on rank 0 but 0\.2 on rank 1"):
         run_training(tmp_path, corpus | {"learning_rate": [0.1, 0.2][rank]})
     with run_folder.locked(tmp_path / ("busy" if rank else "other")):
-        comm.barrier(comm.world_group())
+        distributed.barrier(distributed.world_group())
         with pytest.raises(UsageError, match="in use by another run"):
             run_training(tmp_path / "busy", corpus)
 

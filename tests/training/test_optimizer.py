@@ -6,10 +6,10 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar import comm
+from paddle_seqpar import Engine, distributed
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model, placement
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, shares
+from paddle_seqpar.training import shares
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import (
@@ -138,8 +138,8 @@ def test_norm_weights_and_row_biases_stay_identical_on_mp_ranks():
 @on_ranks(dp=2)
 def test_pure_dp_reduces_once_however_many_micro_batches():
     engine = regression_engine()
-    with mock.patch.object(comm, "all_reduce", wraps=comm.all_reduce) as all_reduce:
-        engine.train_step([points(index + 4 * comm.dp_group().rank) for index in range(4)])
+    with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as all_reduce:
+        engine.train_step([points(index + 4 * distributed.dp_group().rank) for index in range(4)])
     assert [call.args[0].size for call in all_reduce.call_args_list] == [16, 1]  # the gradients, then their norm
 
 

@@ -2,10 +2,9 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar import comm
+from paddle_seqpar import Engine, TrainStep, distributed
+from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model
-from paddle_seqpar.spec.errors import UsageError
-from paddle_seqpar.training import Engine, TrainStep
 from tests.models.families import BERT, CLASSIFIER, T5, bert_batch, classifier_batch, t5_batch
 from tests.ranks import on_ranks, run_on_ranks
 
@@ -105,7 +104,7 @@ def test_checkpoints_move_in_and_out_of_pipelines(tmp_path):
 
 def own_stages(names=("first", "second", "third", "fourth")):
     """A model of the user's own: four linear layers, of which each rank keeps its stage's."""
-    pp, stage = comm.pp_group(), paddle.nn.Sequential()
+    pp, stage = distributed.pp_group(), paddle.nn.Sequential()
     for index in np.array_split(range(4), pp.nranks)[pp.rank]:
         values = paddle.nn.initializer.Assign(np.random.default_rng(index).normal(size=(3, 3)))
         stage.add_sublayer(names[index], paddle.nn.Linear(3, 3, values))
@@ -133,4 +132,4 @@ def test_what_a_pipeline_cannot_run_is_refused_on_every_stage():
     with pytest.raises(UsageError, match="one stage of a pipeline"):
         engine.model(**token_batch(0))
     with pytest.raises(UsageError, match=r"disagree.*checksum"):
-        engine.train_step(token_batch(comm.pp_group().rank))
+        engine.train_step(token_batch(distributed.pp_group().rank))

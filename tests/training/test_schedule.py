@@ -1,6 +1,6 @@
 import pytest
 
-from paddle_seqpar.spec.config import load_config
+from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.training.precision import GROWTH_INTERVAL, LossScale
 from paddle_seqpar.training.schedule import make_schedule
 

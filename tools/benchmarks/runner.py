@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from paddle_seqpar.spec.config import Config, load_config
+from paddle_seqpar.config.schema import Config, load_config
 
 HERE = Path(__file__).parent
 CONFIG = HERE.parents[1] / "configs" / "bench.yaml"

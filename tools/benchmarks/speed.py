@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 
-from paddle_seqpar.spec.costs import causal_pairs, matmul_weights
+from paddle_seqpar.planning.costs import causal_pairs, matmul_weights
 
 from .runner import Runner, report
 

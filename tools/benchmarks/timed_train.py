@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from paddle_seqpar.cli.main import main
-from paddle_seqpar.comm.gloo import GlooTransport
+from paddle_seqpar.distributed.gloo import GlooTransport
 from paddle_seqpar.training.engine import Engine
 
 steps: list[list[float]] = []

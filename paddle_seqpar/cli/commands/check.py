@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ... import __version__
-from ...spec.config import Config, load_config
-from ...spec.requirements import require_paddle
+from ...config.schema import Config, load_config
+from ...requirements import require_paddle
 from ..display import log, print_result
 from ..ranks import is_launched, launched_rank, prepare_process, run_on_ranks
 
@@ -77,7 +77,7 @@ def run(config: Config, options: Namespace) -> int:
 
 def check_on_rank(config: Config, folder: str) -> None:
     """Keeps this rank's findings in a file, which outlasts a crash in a kernel."""
-    from ...selftest import all_probes
+    from ..selftest import all_probes
 
     log.setLevel(logging.ERROR)  # the table names the kernels, and why any was passed over
     findings: list[Finding] = []

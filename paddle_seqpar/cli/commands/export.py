@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from pydantic import ByteSize, TypeAdapter
 
-from ...spec.config import Config
+from ...config.schema import Config
 from ..display import print_result
 from ..failures import interrupted_by_sigterm
 from ..ranks import launched_rank
@@ -29,12 +29,12 @@ def size(text: str) -> int:
 
 
 def run(config: Config, options: Namespace) -> None:
-    from ... import training
+    from ...checkpoint.exporting import export
 
     if launched_rank() != 0:
         return
     with interrupted_by_sigterm():
-        training.export(
+        export(
             config,
             options.export_dir,
             dtype=options.export_dtype,

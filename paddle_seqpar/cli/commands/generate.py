@@ -3,10 +3,10 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from ...spec.config import Config, load_config
-from ...spec.config_file import read_text
-from ...spec.config_types import user_path
-from ...spec.generation import GenerationOptions
+from ...config.files import read_text
+from ...config.generation import GenerationOptions
+from ...config.schema import Config, load_config
+from ...config.types import user_path
 from ..display import log
 from ..preflight import check_weights
 from ..ranks import prepare_process, run_on_ranks
@@ -39,7 +39,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(config: Config, options: Namespace) -> None:
     config = load_config(config, _UNUSED_DEGREES)
     prepare_process(config)
-    from ... import training
+    from ...checkpoint.run_folder import find_checkpoint
     from ...data.prompts import Prompt
 
     text = options.prompt
@@ -47,7 +47,7 @@ def run(config: Config, options: Namespace) -> None:
         text = read_text(options.prompt_file, MAX_PROMPT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     given = {name: getattr(options, name) for name in GenerationOptions.model_fields}
     Prompt(text, GenerationOptions.of(given), config, config.architecture)
-    check_weights(config, training.find_checkpoint(config))
+    check_weights(config, find_checkpoint(config))
     run_on_ranks(generate_on_rank, config, prompt=text, given=given)
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError
 
-from ...spec.config import Config
-from ...spec.costs import Run
-from ...spec.errors import UsageError
-from ...spec.memory import estimate_memory
-from ...spec.requirements import has_gpu_build
-from ...spec.search import USABLE_SHARE, longest_runs
+from ...config.schema import Config
+from ...errors import UsageError
+from ...planning.costs import Run
+from ...planning.memory import estimate_memory
+from ...planning.search import USABLE_SHARE, longest_runs
+from ...requirements import has_gpu_build
 from ..display import print_result
 
 MOST_DEVICES = 4096

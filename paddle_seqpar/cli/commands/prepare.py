@@ -4,9 +4,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...spec.config import Config
-from ...spec.config_types import user_path
-from ...spec.errors import UsageError
+from ...config.schema import Config
+from ...config.types import user_path
+from ...errors import UsageError
 from ..display import log, print_result
 from ..failures import interrupted_by_sigterm
 from ..preflight import show_tokenizing

@@ -2,17 +2,16 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ...spec.config import Config
+from ...checkpoint.run_folder import check_run
+from ...config.schema import Config
 from ..preflight import check_job, check_weights
 from ..ranks import is_launched, run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:
-    from ... import training
-
     config.require("train", "train_dataset_path", "output_dir")
     if not is_launched():  # launched ranks would find output_dir taken by their own rank 0
-        training.check_run(config)
+        check_run(config)
     check_job(config, "train")
     if not config.resume_from_checkpoint:
         check_weights(config, None)
@@ -20,6 +19,6 @@ def run(config: Config, options: Namespace) -> None:
 
 
 def train_on_rank(config: Config) -> None:
-    from ... import training
+    from ...training.loop import train
 
-    training.train(config)
+    train(config)

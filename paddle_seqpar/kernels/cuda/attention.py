@@ -6,9 +6,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...comm.nccl import ALIGNMENT_BYTES
-from ...spec.errors import UsageError
-from ...spec.seeds import derive_seed
+from ...distributed.nccl import ALIGNMENT_BYTES
+from ...errors import UsageError
+from ...planning.seeds import derive_seed
 from ..autocast import without_amp
 from ..device import upload
 from ..head_groups import HeadGroups

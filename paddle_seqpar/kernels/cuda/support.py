@@ -7,8 +7,8 @@ from functools import cache
 
 import paddle
 
-from ...spec.architecture import MAX_HEAD_DIM
-from ...spec.errors import UsageError
+from ...config.architecture import MAX_HEAD_DIM
+from ...errors import UsageError
 from ..device import has_cuda_op
 from ..precision import HALF_DTYPES
 from ..verify import run_sample_blocks

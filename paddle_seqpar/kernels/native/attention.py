@@ -6,8 +6,8 @@ import ctypes
 
 from paddle import Tensor
 
-from ...spec.architecture import MAX_HEAD_DIM
-from ...spec.errors import UsageError
+from ...config.architecture import MAX_HEAD_DIM
+from ...errors import UsageError
 from ..interface import Block, Gradients, KeyValue, State
 from .library import FLOAT_TYPES, Input, choose, expect, fields
 

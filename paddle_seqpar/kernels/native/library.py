@@ -11,7 +11,7 @@ from pathlib import Path
 import paddle
 from paddle import Tensor
 
-from ...spec.errors import UsageError
+from ...errors import UsageError
 
 INTERFACE_VERSION = 1
 INSTRUCTION_SET_VARIABLE = "PADDLE_SEQPAR_ISA"

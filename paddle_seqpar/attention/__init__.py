@@ -1,1 +1,0 @@
-"""Attention over a sequence that is split across ranks: chunked (FPDT) or whole (Ulysses)."""

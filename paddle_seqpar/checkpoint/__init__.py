@@ -1,0 +1,1 @@
+"""Our checkpoint format, and import from and export to Hugging Face's."""

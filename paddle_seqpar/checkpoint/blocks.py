@@ -1,0 +1,104 @@
+"""Boxes of whole tensors in safetensors files. Whoever wrote them, a reader asks for the box that it needs."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ..errors import StorageError
+from .manifest import Block, StoredTensor, damaged
+from .run_folder import make_durable
+
+BLOCK_BYTES = 32 * 2**20  # the most that a reader holds beyond what it asked for
+FILE_BYTES = 512 * 2**20  # the most that a writer holds on the host
+
+
+class BlockWriter:
+    """One rank's files of one kind. `files` and `tensors` are its part of the manifest."""
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self._folder, self._stem = folder, stem
+        self._waiting: dict[str, np.ndarray] = {}
+        self._waiting_bytes = 0
+        self.files: dict[str, int] = {}
+        self.tensors: dict[str, dict[str, Any]] = {}
+
+    def add(self, name: str, whole_shape: Sequence[int], start: Sequence[int], values: np.ndarray) -> None:
+        blocks = self.tensors.setdefault(name, {"shape": list(whole_shape), "blocks": []})["blocks"]
+        for corner, part in _cut(list(start), values):
+            if self._waiting_bytes + part.nbytes > FILE_BYTES:
+                self.flush()
+            key = f"{name}{corner}"
+            self._waiting[key] = part = np.ascontiguousarray(part)
+            self._waiting_bytes += part.nbytes
+            blocks.append(
+                {"file": self._file, "key": key, "start": corner, "shape": list(part.shape), "crc32": _crc32(part)}
+            )
+
+    def flush(self) -> None:
+        if not self._waiting:
+            return
+        path = self._folder / self._file
+        try:
+            save_file(self._waiting, path)
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        path.chmod(self._folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        make_durable(path)
+        self.files[path.name] = path.stat().st_size
+        self._waiting, self._waiting_bytes = {}, 0
+
+    @property
+    def _file(self) -> str:
+        return f"{self._stem}-{len(self.files):03d}.safetensors"
+
+
+def read_box(folder: Path, name: str, tensor: StoredTensor, start: Sequence[int], out: np.ndarray) -> None:
+    """Fills `out` with the box of the tensor at `start`, reading and verifying only the blocks that overlap it."""
+    filled, covered = 0, np.zeros(out.shape, bool)
+    for block in tensor.blocks:
+        low = [max(a, b) for a, b in zip(start, block.start)]
+        high = [min(a + m, b + n) for a, m, b, n in zip(start, out.shape, block.start, block.shape)]
+        if all(a < b for a, b in zip(low, high)):
+            out[_slices(low, high, start)] = _read_block(folder, name, block)[_slices(low, high, block.start)]
+            covered[_slices(low, high, start)] = True
+            filled += math.prod(b - a for a, b in zip(low, high))
+    if filled != out.size or not covered.all():
+        raise damaged(folder, f"its blocks do not cover {name} exactly once")
+
+
+def _read_block(folder: Path, name: str, block: Block) -> np.ndarray:
+    path = folder / block.file
+    try:
+        with safe_open(path, framework="numpy") as file:
+            values = file.get_tensor(block.key)
+    except (SafetensorError, TypeError) as error:
+        raise damaged(path, f"{name} cannot be read ({error})") from None
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error}") from None
+    if list(values.shape) != block.shape or _crc32(values) != block.crc32:
+        raise damaged(path, f"{name} does not match its checksum")
+    return values
+
+
+def _cut(start: list[int], values: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+    if values.size:
+        rows = max(1, BLOCK_BYTES * len(values) // values.nbytes)
+        for first in range(0, len(values), rows):
+            yield [start[0] + first, *start[1:]], values[first : first + rows]
+
+
+def _slices(low: list[int], high: list[int], origin: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(a - zero, b - zero) for a, b, zero in zip(low, high, origin))
+
+
+def _crc32(values: np.ndarray) -> int:
+    """Covers the dtype too: one flipped byte in a file's header can turn F32 into I32."""
+    return zlib.crc32(values.reshape(-1).view(np.uint8).data, zlib.crc32(values.dtype.name.encode()))

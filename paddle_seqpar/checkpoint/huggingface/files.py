@@ -1,0 +1,154 @@
+"""The tensors in a model's folder: one safetensors file, or shards and their index. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from ...config.files import read_json
+from ...config.types import brief
+from ...errors import StorageError, UsageError
+
+SINGLE_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
+MAX_SHARDS = 10_000
+MAX_TENSORS = 200_000
+MAX_HEADER_BYTES = 32 * 2**20
+
+_SHARD_NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]{1,200}\.safetensors")
+_PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams")
+_FLOAT_TYPES: dict[str, Any] = {
+    "F64": np.float64,
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+@dataclass(frozen=True)
+class FileTensor:
+    name: str
+    path: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in _FLOAT_TYPES
+
+    def mapped(self) -> np.ndarray:
+        """The values, of which only those that are used get read. safetensors' own slices lack the 8-bit floats."""
+        return np.memmap(self.path, _FLOAT_TYPES[self.dtype], "r", self.offset, self.shape)
+
+
+def find_tensors(folder: Path) -> dict[str, FileTensor]:
+    """Every tensor by name, once all the files have proved whole. As in transformers, a single file beats an index."""
+    if (folder / SINGLE_NAME).is_file():
+        return _tensors_in(folder / SINGLE_NAME)
+    if not (folder / INDEX_NAME).is_file():
+        raise _no_weights(folder)
+    file_of = _read_index(folder / INDEX_NAME)
+    shards = {name: _tensors_in(_shard_path(folder, name)) for name in dict.fromkeys(file_of.values())}
+    for name, file in file_of.items():
+        if name not in shards[file]:
+            raise _damaged(folder / file, f"it lacks {brief(name)}, which {INDEX_NAME} places there")
+    return {name: shards[file][name] for name, file in file_of.items()}
+
+
+def _no_weights(folder: Path) -> UsageError:
+    pickled = sorted(path.name for pattern in _PICKLED for path in folder.glob(pattern))
+    found = f", only {brief(pickled[0])}" if pickled else ""
+    return UsageError(
+        f"{folder} has no {SINGLE_NAME} or {INDEX_NAME}{found}. Pickled weights are never loaded, as they can run "
+        "code; if you trust them, load the model in transformers and write safetensors with save_pretrained"
+    )
+
+
+def _read_index(path: Path) -> dict[str, str]:
+    file_of = read_json(path).get("weight_map")
+    if not isinstance(file_of, dict) or not file_of:
+        raise UsageError(f"{path} must have a weight_map from each tensor's name to its file, got {brief(file_of)}")
+    if len(file_of) > MAX_TENSORS:
+        raise UsageError(f"{path} lists {len(file_of):,} tensors, more than the limit of {MAX_TENSORS:,}")
+    for name, file in file_of.items():
+        if not (isinstance(file, str) and _SHARD_NAME.fullmatch(file)):
+            raise UsageError(
+                f"{path} places {brief(name)} in {brief(file)}, but may only name .safetensors files of its own folder"
+            )
+    if (shards := len(set(file_of.values()))) > MAX_SHARDS:
+        raise UsageError(f"{path} lists {shards:,} files, more than the limit of {MAX_SHARDS:,}")
+    return file_of
+
+
+def _shard_path(folder: Path, name: str) -> Path:
+    path = folder / name
+    try:
+        exists = path.is_file()
+    except OSError:  # a name that is too long for the file system
+        exists = False
+    if not exists:
+        raise _damaged(folder, f"{brief(name)}, which {INDEX_NAME} lists, is missing")
+    if path.resolve().parent != folder.resolve() and not _links_to_hub_blob(path):
+        raise UsageError(f"{path} is a link that leads out of the model's folder; put the file itself there")
+    return path
+
+
+def _links_to_hub_blob(link: Path) -> bool:
+    """The hub's cache keeps a model's files in MODEL/blobs, and links to them from MODEL/snapshots/REVISION."""
+    snapshots = link.parent.resolve().parent
+    target = link.parent / link.readlink()
+    return snapshots.name == "snapshots" and target.parent.resolve() == snapshots.with_name("blobs").resolve()
+
+
+def _tensors_in(path: Path) -> dict[str, FileTensor]:
+    header, start = _read_header(path)
+    try:
+        with safe_open(path, framework="numpy"):  # checks each entry's type, shape and extent
+            pass
+    except SafetensorError as error:
+        raise _damaged(path, _truncation(header, path.stat().st_size - start) or brief(str(error))) from None
+    return {
+        name: FileTensor(name, path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }
+
+
+def _read_header(path: Path) -> tuple[Any, int]:
+    """The header, not yet checked, and where the data starts."""
+    with path.open("rb") as file:
+        first = file.read(8)
+        length = int.from_bytes(first, "little")
+        if first == b"version ":
+            raise UsageError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+        if length > MAX_HEADER_BYTES:
+            raise _damaged(path, f"it is not safetensors, or its header is over the limit, {MAX_HEADER_BYTES:,} bytes")
+        try:
+            return json.loads(file.read(length)), 8 + length
+        except (ValueError, RecursionError):
+            raise _damaged(path, "its header is truncated or is not JSON") from None
+
+
+def _truncation(header: Any, data_bytes: int) -> str | None:
+    try:
+        ends = [(entry["data_offsets"][1], name) for name, entry in header.items() if name != "__metadata__"]
+        _, first_cut = min(end for end in ends if end[0] > data_bytes)
+        return f"it is truncated in {brief(first_cut)}, and lacks {max(ends)[0] - data_bytes:,} bytes"
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _damaged(path: Path, how: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {how}; download or copy it again")

@@ -1,0 +1,116 @@
+"""A pretrained model's tensors, matched with a name table and read a slice at a time."""
+
+from __future__ import annotations
+
+import logging
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+
+from ...config.hub import model_folder
+from ...config.schema import Config
+from ...config.types import brief
+from ...errors import UsageError
+from .files import FileTensor, find_tensors
+from .names import NameTable, Weight, stored_shape
+from .tables import name_table
+
+_COMPARED_ROWS = 64  # enough to tell a tied copy from a table that was trained apart
+_ADVICE = "check that config.json, and any overrides under `model:`, describe these weights"
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+class PretrainedWeights:
+    """Making one checks every name, shape, type and file length, and reads next to nothing."""
+
+    def __init__(self, folder: Path, table: NameTable) -> None:
+        self.folder, self._table = folder, table
+        self.fresh: list[str] = []  # parameters of a head that the files lack
+        self._notes: list[tuple[int, str]] = []
+        self._sources: dict[str, tuple[Weight, FileTensor, int]] = {}  # with the parameter's first column
+        found = self._by_plain_name(find_tensors(folder))
+        self._drop_tied_copies(found)
+        missing = []
+        for stored, parts in table.by_stored_name().items():
+            if tensor := found.pop(self._plain(stored), None):
+                self._match(parts, tensor)
+            elif parts[0].optional:
+                self.fresh += [part.name for part in parts]
+            else:
+                missing.append(stored)
+        if missing:
+            raise UsageError(f"{folder} lacks {_some(missing)}; {_ADVICE}")
+        if extra := [found[name].name for name in found if not any(fnmatchcase(name, p) for p in table.unused)]:
+            raise UsageError(f"{folder} has {_some(extra)}, for which the model has no place; {_ADVICE}")
+        if self.fresh:
+            self._notes.append((logging.WARNING, f"{folder} has no weights for {', '.join(self.fresh)}; they are new"))
+
+    @classmethod
+    def of(cls, config: Config) -> PretrainedWeights:
+        """The weights of `model_name_or_path`, which are downloaded if need be."""
+        return cls(model_folder(str(config.model_name_or_path), weights=True), name_table(config.architecture))
+
+    def report(self) -> None:
+        """Logs each way in which the model differs from the files."""
+        for level, note in self._notes:
+            logger.log(level, note)
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        """float32 `parameter[index]`; by default, all of it."""
+        weight, tensor, first = self._sources[name]
+        whole = (tensor.mapped().T if weight.transposed else tensor.mapped())[..., first : first + weight.shape[-1]]
+        if weight.positions:
+            whole = whole[np.arange(weight.shape[0]) % len(whole)]
+        return np.array(whole[index], np.float32, order="C")
+
+    def _plain(self, name: str) -> str:
+        for older, newer in self._table.older_endings.items():
+            if name.endswith(older):
+                name = name.removesuffix(older) + newer
+        return name.removeprefix(self._table.prefix)
+
+    def _by_plain_name(self, tensors: dict[str, FileTensor]) -> dict[str, FileTensor]:
+        found: dict[str, FileTensor] = {}
+        for name, tensor in tensors.items():
+            if (first := found.setdefault(self._plain(name), tensor)) is not tensor:
+                raise UsageError(f"{self.folder} has both {brief(first.name)} and {brief(name)}; keep only one")
+        return found
+
+    def _drop_tied_copies(self, found: dict[str, FileTensor]) -> None:
+        """Writers keep either name of a tied pair, or both."""
+        for copy_name, name in self._table.tied.items():
+            copy = found.pop(self._plain(copy_name), None)
+            if copy and not _look_equal(found.setdefault(self._plain(name), copy), copy):
+                note = f"{copy.name} of {self.folder} is not used, though it differs from {name}, to which it is tied"
+                self._notes.append((logging.WARNING, f"{note}; to use it, set model.tie_word_embeddings to false"))
+
+    def _match(self, parts: list[Weight], tensor: FileTensor) -> None:
+        expected = stored_shape(parts)
+        if not tensor.is_float:
+            raise UsageError(f"{tensor.name} in {tensor.path} is {tensor.dtype}, not a float; use unquantized weights")
+        if tensor.shape != expected:
+            if not (parts[0].positions and tensor.shape[1:] == expected[1:] and tensor.shape[0]):
+                raise UsageError(
+                    f"{tensor.name} in {tensor.path} has shape {brief(list(tensor.shape))}, but the model needs "
+                    f"{list(expected)}; {_ADVICE}"
+                )
+            change = "repeated to fill" if tensor.shape[0] < expected[0] else "cut to"
+            note = f"The {tensor.shape[0]} learned positions of {tensor.name} are {change} {expected[0]}"
+            self._notes.append((logging.INFO, note))
+        first = 0
+        for part in parts:
+            self._sources[part.name] = (part, tensor, first)
+            first += part.shape[-1]
+
+
+def _look_equal(a: FileTensor, b: FileTensor) -> bool:
+    if a.shape != b.shape or not (a.is_float and b.is_float and a.shape and all(a.shape)):
+        return False
+    step = max(1, a.shape[0] // _COMPARED_ROWS)
+    return np.array_equal(a.mapped()[::step].astype(np.float32), b.mapped()[::step].astype(np.float32))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(map(brief, names[:3])) + (f" and {len(names) - 3:,} more tensors" if names[3:] else "")

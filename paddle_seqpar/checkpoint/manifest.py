@@ -1,0 +1,138 @@
+"""A checkpoint's table of contents. It needs no Paddle."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from ..config.types import brief
+from ..errors import StorageError, UsageError
+
+FORMAT = 1
+MANIFEST_NAME = "manifest.json"
+MAX_MANIFEST_BYTES = 256 * 2**20
+MAX_AXES = 9
+
+Size = Annotated[int, Field(ge=0, lt=2**63)]
+Index = Annotated[list[Size], Field(min_length=1, max_length=MAX_AXES)]
+FileName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,100}\.safetensors$")]  # no separator, so never outside
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Block(_Record):
+    """A box of a whole tensor, stored as one safetensors entry."""
+
+    file: FileName
+    key: str
+    start: Index
+    shape: Index
+    crc32: Size
+
+
+class StoredTensor(_Record):
+    shape: Index
+    blocks: list[Block]
+
+    @model_validator(mode="after")
+    def _blocks_lie_inside(self) -> StoredTensor:
+        for block in self.blocks:
+            same_axes = len(block.start) == len(block.shape) == len(self.shape)
+            if not same_axes or any(a + n > size for a, n, size in zip(block.start, block.shape, self.shape)):
+                raise ValueError("a block lies outside its tensor")
+        return self
+
+
+class Progress(_Record):
+    global_step: Size
+    consumed_samples: Size
+    seed: Size
+    optimizer: str
+    loss_scale: Annotated[float, Field(gt=0)] | None = None
+    good_steps: Size = 0
+    scheduler: dict[str, Any] | None = None
+
+
+class Manifest(_Record):
+    format: Literal[1] = 1
+    model: dict[str, Any] | None  # Hugging Face's fields: a valid `model:`
+    architecture: dict[str, Any] | None
+    progress: Progress
+    files: dict[FileName, Size]
+    weights: dict[str, StoredTensor]
+    optimizer: dict[str, StoredTensor]  # by "parameter name/state name"
+
+    @model_validator(mode="after")
+    def _files_are_listed(self) -> Manifest:
+        tensors = [*self.weights.values(), *self.optimizer.values()]
+        if any(block.file not in self.files for tensor in tensors for block in tensor.blocks):
+            raise ValueError("a block is in a file that is not listed")
+        return self
+
+    def to_json(self) -> str:
+        return sealed(self.model_dump())
+
+
+def sealed(fields: dict[str, Any]) -> str:
+    """The fields as JSON, with their checksum."""
+    fields = json.loads(json.dumps(fields))  # as a reader will see them: numbers as keys sort differently from text
+    return json.dumps(fields | {"crc32": _checksum(fields)}, separators=(",", ":")) + "\n"
+
+
+def damaged(path: Path, how: str) -> StorageError:
+    return StorageError(f"{path} is damaged: {how}; restore it from a copy, or use an earlier checkpoint")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_NAME
+    if not path.is_file():
+        cause = f"it has no {MANIFEST_NAME}" if folder.is_dir() else "there is no such folder"
+        raise UsageError(f"{folder} is not a checkpoint: {cause}; name a folder like output_dir/checkpoint-100")
+    if path.stat().st_size > MAX_MANIFEST_BYTES:
+        raise damaged(path, f"it is larger than the limit of {MAX_MANIFEST_BYTES:,} bytes")
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = fields.get("format") if isinstance(fields, dict) else None
+        intact = type(version) is int and fields.pop("crc32", None) == _checksum(fields)
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not valid UTF-8 JSON ({error})") from None
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror}") from None
+    if type(version) is int and version > FORMAT:
+        raise UsageError(
+            f"{folder} has checkpoint format {brief(version)}, newer than the format {FORMAT} that this release reads; "
+            "upgrade paddle_seqpar"
+        )
+    if not intact:
+        raise damaged(path, "it does not match its checksum")
+    try:
+        return Manifest.model_validate(fields)
+    except ValidationError as errors:
+        first = errors.errors()[0]
+        raise damaged(path, f"at {brief('.'.join(map(str, first['loc'])))}: {first['msg']}") from None
+
+
+def check_files(folder: Path, manifest: Manifest, with_optimizer: bool) -> None:
+    """The quick check: every file that will be read is there, and has its full length."""
+    tensors = [*manifest.weights.values(), *(manifest.optimizer.values() if with_optimizer else ())]
+    for name in sorted({block.file for tensor in tensors for block in tensor.blocks}):
+        path = folder / name
+        if not path.is_file():
+            raise damaged(folder, f"{name} is missing")
+        if path.resolve().parent != folder.resolve():
+            raise UsageError(f"{path} is a link that leads out of the checkpoint; put the file itself there")
+        size, expected = path.stat().st_size, manifest.files[name]
+        if size != expected:
+            cause = "it is truncated to" if size < expected else "it has grown to"
+            raise damaged(path, f"{cause} {size:,} bytes from {expected:,}")
+
+
+def _checksum(fields: dict[str, Any]) -> int:
+    """Of the values, not the text, so that a manifest survives being indented or given other line ends."""
+    return zlib.crc32(json.dumps(fields, sort_keys=True).encode())

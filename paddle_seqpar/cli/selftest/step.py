@@ -1,0 +1,67 @@
+"""A training step of a small Llama on all ranks, against the plainest run of it on one."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ... import distributed
+from ...models import build_model, placement
+from ...training.engine import Engine
+from .probe import Probe, on_host
+
+_VOCABULARY, _LENGTH = 256, 150
+_CONFIG = {
+    "model": {
+        "model_type": "llama",
+        "vocab_size": _VOCABULARY,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "initializer_range": 0.1,
+    },
+    # With this epsilon the update follows the gradient, not just its sign, and this rate lifts it above rounding.
+    "adam_epsilon": 1.0,
+    "learning_rate": 50.0,
+    "lr_scheduler_type": "constant",
+    "scale_loss": 128.0,
+}
+# A sum over the wrong ranks, or a missing chunk, gives 0.1 or more.
+_ALLOWED = {"float32": 5e-3, "bfloat16": 5e-2, "float16": 1e-2}
+
+
+class TrainingStep:
+    """Make it before fleet starts, when each process is still a single rank."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+        self._numbers, self._updates = self._run(chunk_size=_LENGTH, kernel="portable")[:2]
+
+    def probe(self, offload: str) -> Probe:
+        setting = (
+            f"sep {distributed.sep_group().nranks}, mp {distributed.mp_group().nranks}, recompute, {offload} offload"
+        )
+        return Probe("training step", f"{setting}, {self._dtype}", partial(self._error, offload), _ALLOWED[self._dtype])
+
+    def _error(self, offload: str) -> float:
+        """Of the loss, the gradient's norm and the change in this rank's weights."""
+        numbers, updates, parts = self._run(chunk_size=64, recompute=True, offload=offload)
+        got = np.concatenate([update.ravel() for update in updates])
+        wanted = np.concatenate([update[part].ravel() for update, part in zip(self._updates, parts, strict=True)])
+        errors = [*np.abs(numbers / self._numbers - 1), np.linalg.norm(got - wanted) / np.linalg.norm(wanted)]
+        return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max())
+
+    def _run(self, **keys: Any) -> tuple[np.ndarray, list[np.ndarray], list[tuple[slice, ...]]]:
+        config = _CONFIG | keys | {"bf16": self._dtype == "bfloat16", "fp16": self._dtype == "float16"}
+        model = build_model(config)
+        before = [on_host(parameter) for parameter in model.parameters()]
+        ids = np.random.default_rng(0).integers(0, _VOCABULARY, (2, _LENGTH))
+        documents = np.stack([np.zeros(_LENGTH, int), np.repeat([0, 1, -1], [41, 100, _LENGTH - 141])])
+        result = Engine(model, config).train_step({"input_ids": ids, "document_ids": documents})
+        updates = [on_host(parameter) - old for parameter, old in zip(model.parameters(), before)]
+        return np.array([result.loss, result.grad_norm]), updates, [placement(p).slices for p in model.parameters()]

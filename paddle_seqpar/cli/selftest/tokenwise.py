@@ -1,0 +1,101 @@
+"""The ops around attention, against their formulas in numpy. Gradients come from differences of those formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ... import distributed, kernels
+from ...chunked.loss import chunked_cross_entropy
+from ...sequence_parallel.linear import column_linears
+from .probe import Probe, draw_leaves, float_dtypes, on_device, on_host, worst_error
+
+_TOKENS, _WIDTH, _COLUMNS = 5, 16, 11
+_EPSILON, _STEP = 1e-5, 1e-5
+_ANGLES = np.arange(_TOKENS * _WIDTH // 2).reshape(1, _TOKENS, -1) * 0.37
+_LABELS = np.array([3, 0, -100, _COLUMNS - 1, 3])
+_ROWS, _WEIGHT = (_TOKENS, _WIDTH), (_WIDTH, _COLUMNS)
+
+
+class _Op(NamedTuple):
+    shapes: Sequence[Sequence[int]]
+    ours: Callable[..., Tensor]
+    formula: Callable[..., np.ndarray]
+
+
+def _rms_scaled(x: np.ndarray) -> np.ndarray:
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
+
+
+def _rotated(x: np.ndarray) -> np.ndarray:
+    turned = (x[..., : _WIDTH // 2] + 1j * x[..., _WIDTH // 2 :]) * np.exp(1j * _ANGLES)[:, :, None]
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
+def _cross_entropy(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    logits, labels = x[_LABELS >= 0] @ weight, _LABELS[_LABELS >= 0]
+    return np.mean(np.logaddexp.reduce(logits, 1) - logits[np.arange(labels.size), labels])
+
+
+_OPS = {
+    "RMSNorm": _Op([_ROWS, [_WIDTH]], partial(kernels.rms_norm, eps=_EPSILON), lambda x, gain: _rms_scaled(x) * gain),
+    "LayerNorm": _Op(
+        [_ROWS, [_WIDTH], [_WIDTH]],
+        partial(kernels.layer_norm, eps=_EPSILON),
+        lambda x, gain, bias: _rms_scaled(x - x.mean(-1, keepdims=True)) * gain + bias,
+    ),
+    "rotary": _Op(
+        [(1, _TOKENS, 2, _WIDTH)],
+        lambda x: kernels.rotate(
+            x, on_device(np.cos(_ANGLES), "float32"), on_device(np.sin(_ANGLES), "float32"), False
+        ),
+        _rotated,
+    ),
+    "SwiGLU": _Op(
+        [_ROWS, _ROWS], partial(kernels.gated, name="silu"), lambda gate, up: gate * up / (1 + np.exp(-gate))
+    ),
+    "linear": _Op(
+        [_ROWS, _WEIGHT, [_COLUMNS]],
+        lambda x, weight, bias: column_linears(x, [weight], [bias], distributed.solo_group(), fused=True)[0],
+        lambda x, weight, bias: x @ weight + bias,
+    ),
+    "cross entropy": _Op(
+        [_ROWS, _WEIGHT],
+        lambda x, w: chunked_cross_entropy(
+            x, w, paddle.to_tensor(_LABELS), chunk_size=2, group=distributed.solo_group()
+        ),
+        _cross_entropy,
+    ),
+}
+
+
+def tokenwise_probes() -> Iterator[Probe]:
+    for name, op in _OPS.items():
+        for dtype in float_dtypes()[:2]:
+            yield Probe(name, dtype, partial(_error, op, dtype), kernels.kernel_tolerance(dtype))
+
+
+def _error(op: _Op, dtype: str) -> float:
+    inputs = draw_leaves(op.shapes, dtype)
+    arrays, out = [on_host(x) for x in inputs], op.ours(*inputs)
+    dout = on_device(np.asarray(np.random.default_rng(1).standard_normal(out.shape)), out.dtype)
+    out.backward(dout)
+    weights = on_host(dout)
+    slopes = [_slopes(lambda: np.sum(op.formula(*arrays) * weights), array) for array in arrays]
+    return worst_error([out, *(x.grad for x in inputs)], [np.asarray(op.formula(*arrays)), *slopes])
+
+
+def _slopes(total: Callable[[], float], array: np.ndarray) -> np.ndarray:
+    """The gradient of `total()` by an array that it reads."""
+    slopes = np.zeros_like(array)
+    for place, value in np.ndenumerate(array.copy()):
+        for step in (_STEP, -_STEP):
+            array[place] = value + step
+            slopes[place] += total() / (2 * step)
+        array[place] = value
+    return slopes

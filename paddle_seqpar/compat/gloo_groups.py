@@ -1,0 +1,137 @@
+"""Gloo groups that can be made on any number of ranks, and sends that reach their receiver."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import paddle.distributed as dist
+from paddle.base import core
+from paddle.distributed import collective
+from paddle.distributed.communication.group import Group
+
+from . import gloo_timeout
+from .chatter import quiet_stores
+from .ports import reserved_port
+
+_FIRST_PAIR_ID = 1 << 30  # far above the ids that Paddle counts out
+_stock_process_group = collective._new_process_group_impl
+_stores: list[Any] = []  # a store's server must outlive the slowest member's connecting
+_pairs: dict[int, Any] = {}
+
+
+@contextmanager
+def prompt_sockets() -> Iterator[None]:
+    """A store's sockets hold each small write back for 40 ms, which costs seconds a group. Stop those made here."""
+    before = _open_sockets()
+    yield
+    for descriptor, _ in _open_sockets() - before:
+        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
+            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+@contextmanager
+def yielding_threads() -> Iterator[None]:
+    """Threads started here do not preempt a running one when they wake.
+
+    Where cores are scarce, Gloo's socket thread otherwise displaces the caller, and a small collective takes about
+    four times as long. Threads inherit their starter's policy, so this one changes its own for the while.
+    """
+    changed = False
+    with suppress(AttributeError, OSError):  # only Linux has the policy
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    """This process's, as (descriptor, inode)."""
+    found = set()
+    for entry in Path("/proc/self/fd").glob("*"):
+        with suppress(OSError):
+            if entry.is_socket():
+                found.add((int(entry.name), entry.stat().st_ino))
+    return found
+
+
+def start_world() -> None:
+    """init_parallel_env on CPU ranks, with the two corrections above."""
+    with prompt_sockets():
+        core.create_or_get_global_tcp_store()
+    with yielding_threads():
+        dist.init_parallel_env()
+
+
+def give_groups_their_own_stores() -> None:
+    """Paddle's Gloo groups all meet under the same keys of one store, so they read each other's stale addresses."""
+
+    def create(backend: str, store: Any, rank: int, size: int, *args: Any, group_id: int = 0, **options: Any) -> Any:
+        if backend != "gloo":
+            return _stock_process_group(backend, store, rank, size, *args, group_id=group_id, **options)
+        gloo_timeout.extend_timeouts(dist.get_group(0))  # the world group is the one that does not come through here
+        return _connect(group_id, rank, size)
+
+    collective._new_process_group_impl = create
+
+
+def link_to(group: Group, peer: int) -> tuple[Any, int]:
+    """A process group of just this rank and the group's rank `peer`, and the peer's rank in it.
+
+    Gloo matches a send with a receive by how many calls each side has made on the group, which stays equal only in
+    a group of two. The two make their link on first use, without any other rank.
+    """
+    if group.nranks == 2:
+        return group.process_group, peer
+    mine, theirs = dist.get_rank(), group.ranks[peer]
+    if theirs not in _pairs:
+        low, high = sorted((mine, theirs))
+        _pairs[theirs] = _connect(_FIRST_PAIR_ID + high * (high - 1) // 2 + low, int(mine > theirs), 2)
+    return _pairs[theirs], int(theirs > mine)
+
+
+def route_sends_through_pairs() -> None:
+    """Fleet's pipeline sends over the group of all stages, which deadlocks on more than two (see link_to)."""
+    for verb in ("send", "recv"):
+        _route(verb)
+
+
+def _route(verb: str) -> None:
+    module, name = import_module(f"paddle.distributed.communication.stream.{verb}"), f"_{verb}_in_dygraph"
+    stock = getattr(module, name)
+    if stock.__module__ == __name__:
+        return
+
+    def routed(tensor: Any, peer: int, group: Group, *modes: bool) -> Any:
+        if group.backend != "GLOO":
+            return stock(tensor, peer, group, *modes)
+        link, end = link_to(group, peer)
+        return getattr(link, verb)(tensor.detach().contiguous() if verb == "send" else tensor, end, True)
+
+    setattr(module, name, routed)
+
+
+@quiet_stores()
+def _connect(group_id: int, rank: int, size: int) -> Any:
+    directory, key = core.create_or_get_global_tcp_store(), f"paddle_seqpar/store/{group_id}"
+    if rank == 0:
+        host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+        with reserved_port() as port, prompt_sockets():
+            store = core.TCPStore(host, port, True, 0)
+        directory.set(key, f"{host}:{port}")
+    else:
+        host, _, port_text = directory.get(key).decode().rpartition(":")
+        with prompt_sockets():
+            store = core.TCPStore(host, int(port_text), False, 0)
+    _stores.append(store)
+    with yielding_threads():
+        process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
+    gloo_timeout.extend(group_id, rank, size)
+    return process_group

@@ -1,0 +1,58 @@
+"""Finding the folder of a model or tokenizer, on disk or on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..requirements import import_extra
+from .files import read_json
+from .types import user_path
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "spiece.model",
+)
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+MODEL_FILES = (*_SMALL_FILES, *_WEIGHT_FILES)
+
+
+def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
+    """The local folder of a model. A hub name is downloaded: config and tokenizer, and safetensors with `weights`."""
+    path = user_path(name_or_path)
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UsageError(f"{path} is a file; give the folder that holds it")
+    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name_or_path)):
+        raise UsageError(f"the folder {path} does not exist; give a model's folder or its name on the hub")
+    return _download(str(name_or_path), weights)
+
+
+def generation_defaults(name_or_path: str | None) -> dict[str, Any]:
+    """A pretrained model's generation_config.json, if it has one."""
+    path = model_folder(name_or_path) / "generation_config.json" if name_or_path else None
+    return read_json(path) if path and path.exists() else {}
+
+
+@functools.cache
+def _download(name: str, weights: bool) -> Path:
+    hub = import_extra("huggingface_hub", "hub")
+    patterns = list(MODEL_FILES if weights else _SMALL_FILES)
+    try:
+        return Path(hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        cause = str(error).strip().partition("\n")[0]
+        raise UsageError(f"{name!r} is not a folder, and the hub did not give a model of that name: {cause}") from None

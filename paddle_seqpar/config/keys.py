@@ -1,0 +1,149 @@
+"""Every config key, by group: its type, its default and the line that `--help` shows."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from .types import (
+    Count,
+    Fraction,
+    LowerCase,
+    NameOrPath,
+    Natural,
+    NonNegative,
+    Positive,
+    Settings,
+    UserPath,
+    as_list,
+    comma_list,
+    expand_path,
+    lower_case,
+)
+
+ALIASES = {
+    "tensor_parallel_degree": "tensor_model_parallel_size",
+    "sep_parallel_degree": "sep_parallel_size",
+    "pipeline_parallel_degree": "pipeline_model_parallel_size",
+    "sharding_parallel_degree": "sharding_parallel_size",
+    "data_parallel_degree": "data_parallel_size",
+    "max_seq_length": "max_seq_len",
+    "tokenizer_name_or_path": "tokenizer",
+    "min_learning_rate": "min_lr",
+}
+
+
+def key(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+def _synonyms(**meanings: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: meanings.get(str(value).strip().lower(), lower_case(value)))
+
+
+def _checkpoint(value: Any) -> Any:
+    words = {"latest": "latest", "true": "latest", "false": None, "none": None}
+    return words.get(str(value).strip().lower(), expand_path(value))
+
+
+def _reporters(value: Any) -> Any:
+    return [lower_case(name) for name in comma_list(value) if str(name).lower() not in ("none", "no", "false")]
+
+
+Paths = Annotated[tuple[UserPath, ...], BeforeValidator(as_list)]
+Numbers = Annotated[tuple[NonNegative, ...], BeforeValidator(comma_list)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Limit = Annotated[Count | None, BeforeValidator(lambda value: None if str(value) in ("-1", "0") else value)]
+Offload = Annotated[Literal["none", "host", "disk"], _synonyms(false="none", no="none", off="none")]
+Schedule = Annotated[Literal["linear", "cosine", "constant"], _synonyms(constant_with_warmup="constant")]
+Kernel = Annotated[Literal["auto", "cuda", "native", "portable"], LowerCase]
+Checkpoint = Annotated[str | None, BeforeValidator(_checkpoint)]
+Reporters = Annotated[tuple[Literal["tensorboard"], ...], BeforeValidator(_reporters)]
+
+
+class ModelKeys(Settings):
+    """Model"""
+
+    model: dict[str, Any] = key({}, "Hugging Face config fields, with model_type; overrides the pretrained config")
+    model_name_or_path: NameOrPath | None = key(None, "a pretrained model: its folder, or its name on the hub")
+    tokenizer: NameOrPath | None = key(None, "bytes, a folder or a hub name; unset: the pretrained model's, else bytes")
+
+
+class DataKeys(Settings):
+    """Data"""
+
+    train_dataset_path: Paths = key((), "a text, JSON Lines or .bin/.idx file, a folder, or a list of them")
+    train_dataset_prob: Numbers = key((), "a weight for each training path, to blend them; unset: all data once")
+    eval_dataset_path: Paths = key((), "evaluation data, in the same forms")
+    split: Numbers = key((), "shares of train_dataset_path for training, evaluation and neither, like 98,2,0")
+    max_seq_len: Count = key(4096, "tokens in a whole sequence, over all ranks")
+    packing: bool = key(True, "put several short documents in one sequence, kept apart in attention")
+    mlm_probability: Annotated[Fraction, Field(gt=0)] = key(0.15, "the share of tokens that BERT or T5 must restore")
+    mean_noise_span_length: Annotated[Positive, Field(ge=1)] = key(3.0, "tokens in a span that T5 must restore")
+    chat_template: UserPath | None = key(None, "a Jinja file that lays out messages; unset: the tokenizer's")
+    data_cache_dir: UserPath | None = key(None, "where tokenized data is kept; unset: ~/.cache/paddle_seqpar")
+
+
+class LayoutKeys(Settings):
+    """Layout"""
+
+    tensor_model_parallel_size: Count = key(1, "mp: ranks that split each weight matrix, and the sequence between them")
+    sep_parallel_size: Count = key(1, "sep: ranks that split the sequence, and the heads in attention")
+    pipeline_model_parallel_size: Count = key(1, "pp: ranks that split the layers")
+    sharding_parallel_size: Count = key(1, "ranks that read different data and split the optimizer's state")
+    data_parallel_size: Count = key(1, "dp: replicas that read different data; under a launcher, the other ranks")
+    ddp_timeout: Count = key(1800, "seconds that a rank waits for the others before the job fails")
+
+
+class MemoryKeys(Settings):
+    """Memory"""
+
+    chunk_size: Count | None = key(None, "tokens of the whole sequence in a chunk; unset: chosen for the device")
+    recompute: bool = key(False, "keep only each block's input and attention output, and recompute the rest")
+    offload: Offload = key("none", "where idle chunks wait: none, host or disk")
+    offload_dir: UserPath | None = key(None, "the folder for offload: disk; unset: the temporary folder")
+    bf16: bool = key(False, "bfloat16 weights and activations, with float32 master weights")
+    fp16: bool = key(False, "float16 weights and activations, with float32 master weights and loss scaling")
+    scale_loss: Positive = key(2.0**15, "the first loss scale, with fp16")
+    kernel: Kernel = key("auto", "the attention kernel: auto, cuda, native or portable")
+
+
+class StepKeys(Settings):
+    """Steps"""
+
+    per_device_train_batch_size: Count = key(1, "sequences in a micro-batch of each data-parallel or sharding replica")
+    per_device_eval_batch_size: Count = key(1, "the same, in evaluation")
+    gradient_accumulation_steps: Count = key(1, "micro-batches in a step")
+    max_steps: Limit = key(None, "steps to train for; overrides num_train_epochs")
+    num_train_epochs: Positive = key(1.0, "passes over the training data")
+    learning_rate: NonNegative = key(5e-5, "AdamW's peak learning rate")
+    min_lr: NonNegative = key(0.0, "the learning rate at the end of the decay")
+    warmup_steps: Natural = key(0, "steps over which the learning rate rises to its peak; overrides warmup_ratio")
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = key(0.0, "the warm-up as a share of all steps")
+    lr_scheduler_type: Schedule = key("linear", "the decay after warm-up: linear, cosine or constant")
+    weight_decay: NonNegative = key(0.0, "AdamW's decoupled weight decay")
+    adam_beta1: Fraction = key(0.9, "AdamW's decay of the mean gradient")
+    adam_beta2: Fraction = key(0.999, "AdamW's decay of the mean squared gradient")
+    adam_epsilon: Positive = key(1e-8, "AdamW's epsilon")
+    max_grad_norm: NonNegative = key(1.0, "the global norm that gradients are clipped to; 0 turns clipping off")
+    no_decay_parameters: Patterns = key(("*bias", "*norm*"), "shell patterns of parameter names with no weight decay")
+    frozen_parameters: Patterns = key((), "shell patterns of parameter names that are not trained")
+    lr_multipliers: dict[str, NonNegative] = key({}, "learning-rate factors by shell pattern, like {'*embed*': 0.1}")
+    seed: Natural = key(42, "decides the initial weights, the data order and dropout")
+
+
+class OutputKeys(Settings):
+    """Output"""
+
+    output_dir: UserPath | None = key(None, "the folder for metrics.jsonl and checkpoints")
+    overwrite_output_dir: bool = key(False, "start afresh in a folder that holds another run's checkpoints")
+    logging_steps: Count = key(1, "steps between lines of metrics")
+    eval_steps: Limit = key(None, "steps between evaluations; unset: only at the end")
+    save_steps: Limit = key(None, "steps between checkpoints; unset: only at the end")
+    save_total_limit: Limit = key(None, "how many of the newest checkpoints to keep; unset: all")
+    resume_from_checkpoint: Checkpoint = key(None, "a checkpoint's folder, or latest for the newest in output_dir")
+    report_to: Reporters = key((), "tensorboard, to write its event files under output_dir too")
+
+
+KEY_GROUPS = (ModelKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)

@@ -1,0 +1,180 @@
+"""The settings of a run, checked as a whole before any rank starts."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import model_validator
+
+from ..errors import UsageError
+from .architecture import MAX_HEAD_DIM, Architecture
+from .families import FAMILIES
+from .family import Family
+from .files import read_yaml
+from .keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
+from .model import resolve_family
+from .rope_fields import scaled_range
+from .types import brief, canonical_keys, user_path, validate
+
+BYTE_EOS_ID = 256
+BYTE_PAD_ID = 257
+
+
+class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
+    """All the keys. Make one with `load_config`; each command `require`s the ones that it needs."""
+
+    @property
+    def has_model(self) -> bool:
+        return bool(self.model or self.model_name_or_path)
+
+    @property
+    def has_eval_data(self) -> bool:
+        return bool(self.eval_dataset_path or (self.split and self.split[1]))
+
+    @property
+    def architecture(self) -> Architecture:
+        return self._family().architecture()
+
+    @property
+    def hf_fields(self) -> dict[str, Any]:
+        """The model as a complete config.json, which is also a valid `model:`."""
+        return self._family().config_json()
+
+    @property
+    def tokenizer_source(self) -> str:
+        """`bytes`, a folder or a hub name."""
+        source = self.tokenizer or self.model_name_or_path or "bytes"
+        return "bytes" if source.lower() == "bytes" else source
+
+    @property
+    def dtype(self) -> str:
+        return "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
+
+    @property
+    def position_range(self) -> int:
+        """The longest sequence that the model's positions are meant for."""
+        model = self.architecture
+        return scaled_range(model.rope.scaling if model.rope else None, model.max_positions)
+
+    @property
+    def world_size(self) -> int:
+        """The ranks that the degrees ask for."""
+        return math.prod(self._degrees().values())
+
+    def require(self, purpose: str, *keys: str) -> None:
+        for name in keys:
+            if getattr(self, name) in (None, ()):
+                raise UsageError(f"{purpose} needs {name}; set it in the config or pass --{name}")
+
+    def check_world_size(self, ranks: int) -> None:
+        """Refuses degrees that do not fit the `ranks` that a launcher started. An unset dp takes the other ranks."""
+        exact = "data_parallel_size" in self.model_fields_set
+        if ranks != self.world_size if exact else ranks % self.world_size:
+            degrees = " x ".join(f"{name} {size}" for name, size in self._degrees().items() if size > 1)
+            need = f"{'exactly' if exact else 'a multiple of'} {self.world_size}"
+            raise UsageError(
+                f"the launcher started {ranks} ranks, but {degrees or 'data_parallel_size 1'} needs {need}; "
+                "change the degrees or the number of ranks"
+            )
+
+    def check_length(self) -> None:
+        """Warns when `max_seq_len` is past the range of rotary positions; past learned ones it is an error."""
+        model, reach = self.architecture, self.position_range
+        if self.max_seq_len <= reach:
+            return
+        if model.rope is None:
+            raise UsageError(
+                f"max_seq_len is {self.max_seq_len}, but the model has {reach} learned positions; "
+                "lower it, or raise model.max_position_embeddings"
+            )
+        logging.getLogger("paddle_seqpar").warning(
+            f"max_seq_len {self.max_seq_len} is past the model's range of {reach} positions; "
+            "to extend it, set max_position_embeddings and rope_theta or rope_scaling under `model:`"
+        )
+
+    def _degrees(self) -> dict[str, int]:
+        return {name: getattr(self, name) for name in LayoutKeys.model_fields if name.endswith("parallel_size")}
+
+    def _family(self) -> Family:
+        if not self.has_model:
+            raise UsageError("the config has no model; set `model:` (with model_type) or model_name_or_path")
+        family = resolve_family(self.model, self.model_name_or_path)
+        if self.tokenizer_source != "bytes":
+            return family
+        # The family's default special ids would be ordinary bytes here.
+        eos, pad = (token if token < family.vocab_size else None for token in (BYTE_EOS_ID, BYTE_PAD_ID))
+        return family.with_ids(
+            {"bos_token_id": None, "eos_token_id": eos, "pad_token_id": pad, "decoder_start_token_id": pad}
+        )
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Config:
+        if self.bf16 and self.fp16:
+            raise UsageError("bf16 and fp16 are both true; choose one")
+        if self.min_lr > self.learning_rate:
+            raise UsageError(f"min_lr is {self.min_lr}, but must not be above learning_rate ({self.learning_rate})")
+        if self.max_seq_len < 2:
+            raise UsageError("max_seq_len is 1, but must be at least 2")
+        weights, paths = self.train_dataset_prob, self.train_dataset_path
+        if weights and (len(weights) != len(paths) or not any(weights)):
+            raise UsageError(
+                f"train_dataset_prob is {brief(list(weights))}, but needs one weight for each of the {len(paths)} "
+                "paths in the list train_dataset_path, not all zero"
+            )
+        if self.split and (len(self.split) not in (2, 3) or not any(self.split)):
+            raise UsageError(f"split is {brief(list(self.split))}, but must be 2 or 3 shares, like 98,2,0")
+        if self.split and self.split[1] and self.eval_dataset_path:
+            raise UsageError("split and eval_dataset_path both give evaluation data; keep only one")
+        if self.has_model:
+            self._check_layout(self.architecture)
+        return self
+
+    def _check_layout(self, model: Architecture) -> None:
+        mp, pp = self.tensor_model_parallel_size, self.pipeline_model_parallel_size
+        if model.head_dim > MAX_HEAD_DIM:
+            raise UsageError(f"each head has {model.head_dim} elements, but at most {MAX_HEAD_DIM}; use more heads")
+        if model.num_heads % mp:
+            raise UsageError(
+                f"tensor_model_parallel_size {mp} does not divide the model's {model.num_heads} query heads; "
+                "use sep_parallel_size, which takes any head count"
+            )
+        if model.intermediate_size % mp:
+            raise UsageError(
+                f"tensor_model_parallel_size {mp} does not divide the model's intermediate size "
+                f"{model.intermediate_size}; choose a degree that does, or use sep_parallel_size"
+            )
+        if pp > model.num_layers:
+            raise UsageError(
+                f"pipeline_model_parallel_size is {pp}, but must not be above the model's {model.num_layers} layers"
+            )
+
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
+
+
+def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None) -> Config:
+    """A checked Config from a YAML path, a mapping or another Config. Nested keys in `overrides` are dotted."""
+    if isinstance(source, Config):
+        if not overrides:
+            return source
+        source = source.model_dump(exclude_unset=True)
+    elif not isinstance(source, Mapping):
+        source = read_yaml(user_path(source))
+    values = canonical_keys(source, ALIASES)
+    for name, value in canonical_keys(overrides or {}, ALIASES).items():
+        values = _with_value(values, name.split(".", 1 if name.startswith("lr_multipliers.") else 3), value)
+    for name in values.keys() - Config.model_fields.keys():
+        if any(name in family.model_fields for family in FAMILIES.values()):
+            raise UsageError(f"{name} belongs to the model: indent it under `model:`, or pass --model.{name}")
+    # A key left empty takes its default.
+    return validate(Config, {k: v for k, v in values.items() if v is not None or k not in Config.model_fields})
+
+
+def _with_value(values: Any, path: list[str], value: Any) -> dict[str, Any]:
+    result = dict(values) if isinstance(values, Mapping) else {}
+    result[path[0]] = _with_value(result.get(path[0]), path[1:], value) if path[1:] else value
+    return result

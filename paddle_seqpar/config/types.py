@@ -1,0 +1,118 @@
+"""The value types of settings, and validation whose failure is one line."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import reprlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from ..errors import UsageError
+
+_REPR = reprlib.Repr()
+_REPR.maxstring = _REPR.maxother = 80
+brief = _REPR.repr  # a user's value as it appears in a message: escaped, and cut short
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _integer(value: Any) -> Any:
+    """Also takes 1e6."""
+    if isinstance(value, str) and "e" in value.lower():
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return _number(value)
+
+
+def expand_path(value: Any) -> Any:
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.fspath(value)
+    if not text.strip() or "\0" in text:
+        raise ValueError("must be a name or a path")
+    return os.path.expanduser(text)
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, this takes a `~name` that is no user for a plain name."""
+    return Path(os.path.expanduser(path))
+
+
+def lower_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def comma_list(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else as_list(value)
+
+
+Integer = Annotated[int, Field(lt=2**63), BeforeValidator(_integer)]
+Count = Annotated[int, Field(ge=1, lt=2**31), BeforeValidator(_integer)]
+Natural = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_integer)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+UserPath = Annotated[Path, BeforeValidator(expand_path)]
+NameOrPath = Annotated[str, BeforeValidator(expand_path)]
+LowerCase = BeforeValidator(lower_case)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    longer = [each for each in known if f"_{name}_" in f"_{each}_" and len(name) > 2]  # as `sep` or `batch_size`
+    close = difflib.get_close_matches(name[:100], known, n=1) or longer
+    return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def canonical_keys(values: Mapping[Any, Any], aliases: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
+    """The same values under lower-case names, with aliases resolved. Two spellings of one key must agree."""
+    result: dict[str, Any] = {}
+    spelling: dict[str, str] = {}
+    for given, value in values.items():
+        name = str(given).strip().lower().replace("-", "_")
+        name = aliases.get(name, name)
+        if name in result and result[name] != value:
+            raise UsageError(f"{prefix}{spelling[name]} and {prefix}{given} are the same key; keep only one")
+        result[name], spelling[name] = value, given
+    return result
+
+
+def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """An instance of `kind`, or a UsageError that names the first bad key, its value and what is allowed."""
+    for name in values:
+        if name not in kind.model_fields:
+            hint = suggestion(name, kind.model_fields) or "; remove it"
+            raise UsageError(f"unknown key {brief(prefix + name)}{hint}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+    cause = error.get("ctx", {}).get("error")
+    if isinstance(cause, UsageError):
+        raise cause
+    key = prefix + ".".join(str(part) for part in error["loc"][:1])
+    if error["type"] == "missing":
+        raise UsageError(f"{key} is required")
+    rule = str(cause) if isinstance(cause, ValueError) else error["msg"].replace("Input should", "must")
+    raise UsageError(f"{key} is {brief(error['input'])}, but {rule.partition(', unable to')[0]}")

@@ -1,0 +1,106 @@
+"""From the arguments of the public attention calls to masks and streams, refusing what is wrong by name."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..config.architecture import MAX_HEAD_DIM
+from ..errors import UsageError
+from ..kernels import upload
+from ..planning.masks import Documents
+from .host import on_host
+from .layout import SequenceLayout, check_group, positive_int
+
+_DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
+
+
+def check_layout(layout: Any, argument: str) -> SequenceLayout:
+    if not isinstance(layout, SequenceLayout):
+        raise UsageError(f"{argument} must be a SequenceLayout, got {type(layout).__name__}")
+    check_group(layout)
+    return layout
+
+
+def check_heads(query_heads: int, kv_heads: int, head_dim: int) -> None:
+    if not 0 < kv_heads <= query_heads or query_heads % kv_heads:
+        raise UsageError(f"q has {query_heads} heads and k has {kv_heads}; q's must be a multiple of k's")
+    if not 0 < head_dim <= MAX_HEAD_DIM:
+        raise UsageError(f"q has a head dimension of {head_dim}; the limit is {MAX_HEAD_DIM}")
+
+
+def check_qkv(tensors: Sequence[Any], prefix: str = "") -> None:
+    """Refuse a q, k and v that do not fit each other as `[batch, tokens, heads, head_dim]`."""
+    for name, x in zip("qkv", tensors):
+        if not isinstance(x, Tensor) or x.ndim != 4 or 0 in x.shape:
+            given = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise UsageError(f"{prefix}{name} must be a tensor [batch, tokens, heads, head_dim], got {given}")
+        if x.dtype not in _DTYPES:
+            raise UsageError(f"{prefix}{name} has dtype {x.dtype}; use float16, bfloat16, float32 or float64")
+        if x.dtype != tensors[0].dtype:
+            raise UsageError(f"{prefix}{name} has dtype {x.dtype} but q has {tensors[0].dtype}; cast them alike")
+    q, k, v = tensors
+    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
+        raise UsageError(f"{prefix}k has shape {list(k.shape)}, but needs the batch and head_dim of q, {list(q.shape)}")
+    if v.shape != k.shape:
+        raise UsageError(f"{prefix}v has shape {list(v.shape)}, but needs that of k, {list(k.shape)}")
+    check_heads(q.shape[2], k.shape[2], q.shape[3])
+
+
+def check_options(window: Any, dropout: Any, scale: Any) -> None:
+    if window is not None:
+        positive_int(window, "window")
+    if not isinstance(dropout, Real) or not 0 <= float(dropout) < 1:
+        raise UsageError(f"dropout must be at least 0 and below 1, got {dropout!r}")
+    if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
+        raise UsageError(f"scale must be a finite number or None, got {scale!r}")
+
+
+def check_bias(bias: Any, heads: int, queries: SequenceLayout, keys: SequenceLayout) -> None:
+    shape = [heads, queries.seq_len + keys.seq_len - 1]
+    if bias is not None and (not isinstance(bias, Tensor) or list(bias.shape) != shape or bias.dtype not in _DTYPES):
+        given = f"{bias.dtype} {list(bias.shape)}" if isinstance(bias, Tensor) else type(bias).__name__
+        raise UsageError(f"bias must be a float tensor {shape}, by head and distance, got {given}")
+
+
+def documents_from(ids: Any, batch: int, layout: SequenceLayout, argument: str = "document_ids") -> Documents | None:
+    if ids is None:
+        return None
+    array = on_host(ids, argument)
+    if array.shape != (batch, layout.seq_len):
+        raise UsageError(
+            f"{argument} has shape {list(array.shape)}, but needs {[batch, layout.seq_len]}: "
+            "the whole sequence on every rank, not this rank's part"
+        )
+    return Documents(array, argument)
+
+
+def one_document(documents: Documents | None, batch: int, length: int, argument: str) -> Documents:
+    """The documents of a side whose partner has none: at most one a row, numbered 0, and padding."""
+    if documents is None:
+        return Documents(np.zeros((batch, length), np.int64))
+    ids = documents.ids
+    if ((ids >= 0) & (ids != ids.max(axis=1, keepdims=True))).any():
+        raise UsageError(
+            f"{argument} packs several documents into a row, but the tokens on the other side have no documents, "
+            "so they would mix. Give both sides document ids, or put one sample in a row"
+        )
+    return Documents(ids.clip(max=0))
+
+
+def digest(documents: Documents | None) -> int | None:
+    """Stands for the documents when ranks compare their arguments."""
+    return None if documents is None else zlib.crc32(documents.ids.tobytes())
+
+
+def piece_positions(layout: SequenceLayout, batch: int, documents: Documents | None) -> Tensor:
+    """int64 `[batch, tokens]`: the place in its document of each token of this sep rank, before mp shares them."""
+    places = layout.token_order.places(layout.group.rank).clip(max=layout.seq_len - 1)
+    return upload(np.tile(places, (batch, 1)) if documents is None else documents.positions()[:, places])

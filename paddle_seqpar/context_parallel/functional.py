@@ -1,0 +1,142 @@
+"""Chunked attention on queries, keys and values that are already projected."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .. import distributed
+from ..errors import UsageError
+from ..kernels import autocast_dtype, cast
+from ..offload import open_store
+from ..planning.heads import Heads
+from ..planning.masks import Mask
+from ..streaming.operands import Cut
+from .arguments import check_bias, check_layout, check_options, check_qkv, digest, documents_from, one_document
+from .fpdt import Offload, attend
+from .layout import SequenceLayout, check_axis, check_order
+from .problem import Problem, Stream
+from .shared import SharedTokens
+
+
+def fpdt_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: SequenceLayout,
+    causal: bool = True,
+    window: int | None = None,
+    document_ids: Any = None,
+    dropout: float = 0.0,
+    scale: float | None = None,
+    offload: Offload = None,
+    *,
+    kv_layout: SequenceLayout | None = None,
+    kv_document_ids: Any = None,
+    bias: Tensor | None = None,
+    shared: Sequence[Tensor] | None = None,
+    shared_mask: Any = None,
+    kernel: str | None = None,
+) -> Any:
+    """Exact attention over the whole sequence, from and to this rank's tokens, a chunk at a time.
+
+    `layout` must say how the tokens were cut: `order="contiguous"` if a trainer gave each rank one slice.
+
+    Args:
+        q: `[batch, layout.local_length, heads, head_dim]`, and so is the result.
+        k, v: the same, with any divisor of `heads`.
+        causal: a query sees no key after its own place.
+        window: a query sees only the keys fewer than `window` places away.
+        document_ids: integers `[batch, seq_len]`, whole on every rank. A query sees only its own document, which must
+            be one unbroken run. -1 is padding, whose output is zero.
+        dropout: the share of attention weights to drop. Pass 0 in evaluation.
+        scale: the factor on the scores; `head_dim ** -0.5` by default.
+        offload: where idle chunks wait: None, "host", "disk" or a `Store`.
+        kv_layout, kv_document_ids: those of k and v in cross attention. Places count from 0 on both sides.
+        bias: `[heads, query length + key length - 1]`. Entry `j - i + query length - 1` is added to the score of query
+            i and key j. Each rank gets the gradient of its own heads, and their sum is the whole.
+        shared: `(q, k, v)`, each `[batch, tokens, heads, head_dim]`, of tokens that every rank has whole. They see and
+            are seen by all, and the result is then `(output, their whole output)`. Needs `causal=False`.
+        shared_mask: `[batch, tokens]`, False on the shared tokens that are padding.
+        kernel: "cuda", "native" or "portable", in place of the automatic choice.
+    """
+
+    def describe() -> Problem:
+        tensors = [_autocast(x) for x in (q, k, v)]
+        check_qkv(tensors)
+        check_options(window, dropout, scale)
+        keys = layout if kv_layout is None else check_layout(kv_layout, "kv_layout")
+        if keys.group.ranks != layout.group.ranks:
+            raise UsageError(f"kv_layout is on ranks {keys.group.ranks}, but must be on layout's, {layout.group.ranks}")
+        if layout.mp_group.nranks * keys.mp_group.nranks > 1:
+            raise UsageError("q, k and v hold all of a sep rank's tokens, so make their layout without mp_group")
+        check_axis(layout, q, 1, layout.local_length, "q")
+        check_axis(keys, k, 1, keys.local_length, "k")
+        batch, _, heads, head_dim = q.shape
+        check_bias(bias, heads, layout, keys)
+        ours = documents_from(document_ids, batch, layout)
+        theirs = documents_from(kv_document_ids, batch, keys, "kv_document_ids")
+        if theirs is None and kv_layout is None:
+            theirs = ours
+        elif (ours is None) != (theirs is None):
+            ours = one_document(ours, batch, layout.seq_len, "document_ids")
+            theirs = one_document(theirs, batch, keys.seq_len, "kv_document_ids")
+        cuts = [Cut(x, 1, side.pieces) for x, side in zip(tensors, (layout, keys, keys))]
+        streams = [Stream(layout, cuts)] if kv_layout is None else [Stream(layout, cuts[:1]), Stream(keys, cuts[1:])]
+        masks = {(0, len(streams) - 1): Mask(bool(causal), window, ours, theirs)}
+        return Problem(streams, masks, batch, Heads.of(heads, k.shape[2]), head_dim, scale, dropout, bias, kernel)
+
+    return attend_as_agreed("fpdt_attention", layout, describe, (), offload, False, shared, shared_mask)
+
+
+def attend_as_agreed(
+    caller: str,
+    layout: SequenceLayout,
+    describe: Callable[[], Problem],
+    functions: Sequence[Callable[..., Any]],
+    offload: Offload,
+    recompute: bool,
+    shared: Sequence[Tensor] | None,
+    shared_mask: Any,
+) -> Any:
+    """Attend, once every rank has checked its arguments in `describe` and all have the same."""
+    check_layout(layout, "layout")
+    with (
+        distributed.agreement(layout.mp_group, caller) as mp_facts,
+        distributed.agreement(layout.group, caller) as facts,
+    ):
+        problem = describe()
+        if shared is None and shared_mask is not None:
+            raise UsageError("shared_mask was given without shared=(q, k, v)")
+        joint = None if shared is None else SharedTokens(problem, shared, shared_mask)
+        offload = None if offload is None else open_store(offload)
+        mask = next(iter(problem.masks.values()))
+        mp_facts.update(
+            layouts=[stream.layout for stream in problem.streams],
+            batch=problem.batch,
+            causal=mask.causal,
+            window=mask.window and int(mask.window),
+            scale=problem.scale and float(problem.scale),
+            dropout=float(problem.dropout),
+            has_bias=problem.bias is not None,
+            grad_enabled=paddle.is_grad_enabled(),
+            document_ids=[digest(mask.query_documents), digest(mask.key_documents)],
+            shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
+        )
+        first = problem.streams[0].operands[0]
+        facts.update(mp_facts, heads=problem.heads, head_dim=problem.head_dim, dtype=first.dtype)
+    for stream in problem.streams:
+        check_order(stream.layout)
+    if joint is None:
+        return attend(problem, functions, offload, recompute)[0]
+    out, shared_out = attend(joint.problem, functions, offload, recompute)
+    return out, joint.whole(shared_out)
+
+
+def _autocast(x: Any) -> Any:
+    dtype = autocast_dtype()
+    return cast(x, dtype) if dtype is not None and isinstance(x, Tensor) and x.dtype == paddle.float32 else x

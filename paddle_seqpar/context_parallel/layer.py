@@ -1,0 +1,140 @@
+"""Attention with its projections inside the chunk loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+
+from ..distributed import Group
+from ..errors import UsageError
+from ..kernels import narrow
+from ..planning.masks import Mask
+from ..streaming.operands import operands_beside
+from .arguments import check_bias, check_options, documents_from, piece_positions
+from .fpdt import Offload
+from .functional import attend_as_agreed
+from .layout import SequenceLayout, check_axis, positive_int
+from .problem import Problem, Stream
+from .projections import HeadProjections
+from .rotary import RotaryEmbedding
+
+
+class FPDTAttention(HeadProjections):
+    """Self-attention that projects, exchanges, rotates and attends a chunk at a time, so whole q, k and v never exist.
+
+    Backward projects again from the input. The options are those of `fpdt_attention`, and:
+
+    Args:
+        rotary: turns q and k at positions that restart with each document.
+        project: your own projection, in place of `q_proj`, `k_proj` and `v_proj`. It is called as `project(piece,
+            positions, *extras)`, with positions int64 `[batch, tokens]`, and returns q, k and v as `[batch, tokens,
+            heads, head_dim]`. Under mp it gathers the piece, and returns this rank's heads.
+        output: your own function of `[batch, tokens, heads * head_dim]` in place of `o_proj`, or False for none.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        rotary: RotaryEmbedding | None = None,
+        project: Callable[..., Sequence[Tensor]] | None = None,
+        output: Callable[[Tensor], Tensor] | bool = True,
+        causal: bool = True,
+        window: int | None = None,
+        dropout: float = 0.0,
+        scale: float | None = None,
+        offload: Offload = None,
+        kernel: str | None = None,
+        weight_attr: Any = None,
+        mp_group: Group | None = None,
+    ) -> None:
+        check_options(window, dropout, scale)
+        hidden_size, num_heads = positive_int(hidden_size, "hidden_size"), positive_int(num_heads, "num_heads")
+        if head_dim is None and hidden_size % num_heads:
+            raise UsageError(f"{num_heads} heads do not divide hidden_size {hidden_size}; give head_dim")
+        super().__init__(
+            hidden_size,
+            num_heads,
+            num_kv_heads or num_heads,
+            head_dim or hidden_size // num_heads,
+            qkv_bias=qkv_bias,
+            out_bias=out_bias,
+            weight_attr=weight_attr,
+            mp_group=mp_group,
+            layers="qkv" * (project is None) + "o" * (output is True),
+        )
+        self.hidden_size, self.rotary, self.projection = hidden_size, rotary, project
+        if callable(output):
+            self.o_proj = output
+        self.causal, self.window, self.dropout, self.scale = causal, window, dropout, scale
+        self.offload, self.kernel = offload, kernel
+
+    def forward(
+        self,
+        x: Tensor,
+        layout: SequenceLayout,
+        *extras: Tensor,
+        document_ids: Any = None,
+        bias: Tensor | None = None,
+        shared: Sequence[Tensor] | None = None,
+        shared_mask: Any = None,
+        per_token: Sequence[bool] | None = None,
+    ) -> Any:
+        """x `[batch, layout.local_length, hidden]`, or flat `[batch * local_length, hidden]` -> the same shape.
+
+        `extras` go to `project`, per token or per sample as in `chunked_ffn`. With `shared`, the result is a pair, of
+        which the second is the shared tokens' `[batch, tokens, heads, head_dim]`, before any output projection.
+        """
+
+        def describe() -> Problem:
+            if layout.mp_group.ranks != self.mp_group.ranks:
+                raise UsageError(
+                    f"this layer's heads are on ranks {self.mp_group.ranks}, so those must share each chunk's tokens: "
+                    "make the layout with mp_group=layer.mp_group, and x with its shard()"
+                )
+            if extras and self.projection is None:
+                raise UsageError("extra arguments go to project=, which this layer lacks; pass document_ids by name")
+            is_flat = isinstance(x, Tensor) and x.ndim == 2 and x.shape[0] % layout.local_length == 0
+            tokens = x.reshape([-1, layout.local_length, x.shape[-1]]) if is_flat else x
+            check_axis(layout, tokens, 1, layout.local_length, "x")
+            if list(tokens.shape[2:]) != [self.hidden_size] or not tokens.is_floating_point():
+                raise UsageError(f"x must be floats [batch, tokens, {self.hidden_size}], got {x.dtype} {list(x.shape)}")
+            batch = tokens.shape[0]
+            check_bias(bias, self.heads.queries.size, layout, layout)
+            documents = documents_from(document_ids, batch, layout)
+            positions = piece_positions(layout, batch, documents)
+            stream = Stream(
+                layout,
+                operands_beside(tokens, extras, 1, layout.pieces, per_token),
+                before=partial(self._before, positions, layout),
+                after=None if self.o_proj is None else self._after,
+            )
+            masks = {(0, 0): Mask(self.causal, self.window, documents, documents)}
+            dropout = self.dropout if self.training else 0.0
+            return Problem([stream], masks, batch, self.heads, self.head_dim, self.scale, dropout, bias, self.kernel)
+
+        functions = [self, *(function for function in (self.projection, self.o_proj) if function is not None)]
+        result = attend_as_agreed("FPDTAttention", layout, describe, functions, self.offload, True, shared, shared_mask)
+        y = (result if shared is None else result[0]).flatten(2)
+        y = y.flatten(0, 1) if x.ndim == 2 else y
+        return y if shared is None else (y, result[1])
+
+    def _before(
+        self, positions: Tensor, layout: SequenceLayout, chunk: int, x: Tensor, *extras: Tensor
+    ) -> Sequence[Tensor]:
+        places = narrow(positions, 1, layout.token_order.pieces[chunk])
+        qkv = self.project(x) if self.projection is None else self.projection(x, places, *extras)
+        if not isinstance(qkv, tuple | list) or not all(isinstance(each, Tensor) for each in qkv):
+            raise UsageError(f"project must return three tensors, (q, k, v), got {type(qkv).__name__}")
+        return qkv if self.rotary is None else [*self.rotary.turn(list(qkv[:2]), places), *qkv[2:]]
+
+    def _after(self, chunk: int, out: Tensor) -> Sequence[Tensor]:
+        return [self.o_proj(out.flatten(2))]

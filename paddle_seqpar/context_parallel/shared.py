@@ -1,0 +1,76 @@
+"""Joint attention: tokens that every rank has whole, such as a video model's text, in one softmax with the rest.
+
+They become a short sharded stream of their own, so each counts once and gets its gradient on one rank.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..errors import UsageError
+from ..kernels import cast, upload, widen
+from ..planning.masks import PADDING, Documents, Mask
+from ..sequence_parallel.ops import AllGatherOp
+from ..streaming.operands import Cut
+from .arguments import check_qkv, one_document
+from .batch import take_places
+from .host import on_host
+from .layout import SequenceLayout
+from .problem import Problem, Stream
+
+
+class SharedTokens:
+    """`problem` with a stream for the shared q, k and v, of which `mask` `[batch, tokens]` marks the real ones."""
+
+    def __init__(self, problem: Problem, shared: Any, mask: Any) -> None:
+        if not isinstance(shared, tuple | list) or len(shared) != 3:
+            raise UsageError(f"shared must be a tuple (q, k, v), got {type(shared).__name__}")
+        check_qkv(shared, "shared ")
+        batch, length = problem.batch, shared[0].shape[1]
+        shapes = [
+            [batch, length, heads.size, problem.head_dim] for heads in (problem.heads.queries, problem.heads.keys)
+        ]
+        if [list(x.shape) for x in shared[:2]] != shapes:
+            raise UsageError(f"shared q and k need shapes {shapes}, got {[list(x.shape) for x in shared[:2]]}")
+        own = problem.masks.get((0, 0))
+        if own is None or own.causal:
+            raise UsageError("shared tokens see the whole sequence, so they need causal=False and no kv_layout")
+        real = np.ones((batch, length), bool) if mask is None else on_host(mask, "shared_mask")
+        if real.shape != (batch, length):
+            raise UsageError(f"shared_mask must have shape {[batch, length]}, got {list(real.shape)}")
+        if not np.isin(real, (0, 1)).all():
+            raise UsageError("shared_mask must be True or 1 on tokens and False or 0 on padding, not added to scores")
+        self.real = real.astype(bool)
+
+        sequence = problem.streams[0].layout
+        self._layout = layout = SequenceLayout(length, length, sequence.group)
+        # Order does not matter among shared tokens, so the real ones go first and make one run.
+        self._order = np.argsort(~self.real, axis=1, kind="stable")
+        theirs = ours = None
+        if own.query_documents is not None or not self.real.all():
+            theirs = one_document(own.query_documents, batch, sequence.seq_len, "document_ids")
+            ours = Documents(np.where(np.take_along_axis(self.real, self._order, 1), 0, PADDING))
+        local = take_places(self._order, layout.places)
+        stream = Stream(layout, [Cut(_pick(x, local), 1, layout.pieces) for x in shared])
+        masks = {(0, 1): (theirs, ours), (1, 0): (ours, theirs), (1, 1): (ours, ours)}
+        self.problem = replace(
+            problem,
+            streams=[*problem.streams, stream],
+            masks={**problem.masks, **{pair: Mask(False, None, *sides) for pair, sides in masks.items()}},
+        )
+
+    def whole(self, local: Tensor) -> Tensor:
+        """The shared tokens' output on every rank. Backward sums the ranks' gradients, as fleet does for weights."""
+        return _pick(AllGatherOp.apply(local, 1, self._layout.group), np.argsort(self._order, axis=1))
+
+
+def _pick(x: Tensor, tokens: np.ndarray) -> Tensor:
+    """`x[row, tokens[row]]` for each row."""
+    rows = upload((tokens + np.arange(len(tokens))[:, None] * x.shape[1]).ravel())
+    picked = paddle.index_select(widen(x).flatten(0, 1), rows)
+    return cast(picked, x.dtype).reshape([*tokens.shape, *x.shape[2:]])

@@ -1,0 +1,80 @@
+"""Small host values between ranks, and the handshake that stops every rank when one has bad input."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ..errors import CommunicationError, StorageError, UsageError
+from ..planning.seeds import derive_seed
+from .collectives import all_gather
+from .groups import Group
+
+_SHARED_ERRORS = {"UsageError": UsageError, "StorageError": StorageError}
+_FAILED = 0  # derive_seed never gives it
+
+
+def gather_json(value: Any, group: Group) -> list[Any]:
+    """Every rank's `value`, in rank order, as JSON carries it."""
+    data = json.dumps(value).encode()
+    if group.nranks == 1:
+        return [json.loads(data)]
+    longest = max(_gather_int(len(data), group))
+    padded = paddle.to_tensor(np.frombuffer(data.ljust(longest), np.uint8))
+    return [json.loads(row.tobytes()) for row in all_gather(padded, group).numpy().reshape(group.nranks, -1)]
+
+
+@contextmanager
+def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
+    """Checks, in one small collective on exit, that no rank failed in the block and that all noted the same facts.
+
+    Otherwise every rank raises with the cause. The block itself must not communicate over `group`.
+    """
+    facts: dict[str, Any] = {}
+    if group.nranks == 1:
+        yield facts
+        return
+    failure = None
+    try:
+        yield facts
+    except CommunicationError:
+        raise
+    except Exception as error:
+        failure = error
+    text = json.dumps({"call": subject, **facts}, sort_keys=True, default=str)
+    digests = set(_gather_int(_FAILED if failure is not None else derive_seed(text), group))
+    if _FAILED in digests:
+        _raise_first_failure(failure, group, subject)
+    if len(digests) > 1:
+        raise UsageError(_describe_difference(gather_json(json.loads(text), group), group, subject))
+
+
+def _gather_int(value: int, group: Group) -> list[int]:
+    return all_gather(paddle.to_tensor([value], "int64"), group).tolist()
+
+
+def _raise_first_failure(failure: Exception | None, group: Group, subject: str) -> None:
+    kind = next((name for name, error in _SHARED_ERRORS.items() if isinstance(failure, error)), type(failure).__name__)
+    reports = gather_json(None if failure is None else [kind, str(failure)], group)
+    if failure is not None:
+        raise failure
+    rank, (kind, message) = next((rank, report) for rank, report in zip(group.ranks, reports) if report)
+    if kind in _SHARED_ERRORS:
+        raise _SHARED_ERRORS[kind](f"On rank {rank}: {message}")
+    raise CommunicationError(f"Rank {rank} failed in {subject} with {kind}: {message}")
+
+
+def _describe_difference(facts: list[dict[str, Any]], group: Group, subject: str) -> str:
+    def shown(rank: int, name: str) -> str:
+        return json.dumps(facts[rank][name], ensure_ascii=False) if name in facts[rank] else "not given"
+
+    differences = []
+    for name in dict.fromkeys(name for noted in facts for name in noted):
+        other = next((rank for rank in range(group.nranks) if shown(rank, name) != shown(0, name)), None)
+        if other is not None:
+            first, second = group.ranks[0], group.ranks[other]
+            differences.append(f"{name} is {shown(0, name)} on rank {first} but {shown(other, name)} on rank {second}")
+    return f"Ranks disagree in {subject}: {'; '.join(differences)}. Give every rank of the group the same."

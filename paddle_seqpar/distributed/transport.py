@@ -1,0 +1,79 @@
+"""What a back end provides to the collectives, and what they give back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, Protocol, TypeVar
+
+import paddle.distributed as dist
+from paddle import Tensor
+
+from ..compat.gloo_timeout import timeout_seconds
+from ..errors import CommunicationError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+REDUCE_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+
+
+@contextmanager
+def reporting_lost_ranks(ranks: Sequence[int] = ()) -> Iterator[None]:
+    """Turns Gloo's errors for a lost peer into CommunicationError; also fit to wrap fleet's own collectives."""
+    try:
+        yield
+    except (RuntimeError, OSError, ValueError) as error:
+        if "gloo/transport" not in str(error):
+            raise
+        peers = " or ".join(str(rank) for rank in ranks if rank != dist.get_rank())
+        raise CommunicationError(
+            f"Rank {dist.get_rank()} lost contact with {f'rank {peers}' if peers else 'another rank'}, which has "
+            f"died or did not answer within {timeout_seconds():g} s. Look at its output for the cause; if it was "
+            "only slow, raise init_fleet's timeout."
+        ) from None
+
+
+def packed(x: Tensor) -> Tensor:
+    """`x` detached and contiguous. Tensor.contiguous cuts a view loose from its base, so it gets a new view."""
+    return x.detach() if x.is_contiguous() else x.detach().unsqueeze(0).contiguous().squeeze(0)
+
+
+class Pending(Generic[T]):
+    """A collective under way. Leave its input unchanged until `wait` returns."""
+
+    _result: T
+
+    def __init__(self, finish: Callable[[], T], buffers: object = None) -> None:
+        self._finish: Callable[[], T] | None = finish
+        self._buffers = buffers  # the allocator must not reuse them while another stream works on them
+
+    @staticmethod
+    def done(result: U) -> "Pending[U]":
+        return Pending(lambda: result)
+
+    def wait(self) -> T:
+        if self._finish is not None:
+            self._result = self._finish()
+            self._finish = self._buffers = None
+        return self._result
+
+    def then(self, convert: Callable[[T], U]) -> "Pending[U]":
+        return Pending(lambda: convert(self.wait()))
+
+
+class Transport(Protocol):
+    """Collectives on a group of two or more. Tensors are detached, and those named `x` contiguous and not empty."""
+
+    def all_gather(self, x: Tensor) -> Pending[Tensor]:
+        """[n] -> [ranks * n]."""
+
+    def reduce_scatter(self, parts: Tensor) -> Pending[Tensor]:
+        """[ranks, ...], perhaps strided -> the sum of every rank's `parts[this rank]`."""
+
+    def all_reduce(self, x: Tensor, op: str) -> Pending[Tensor]:
+        """[n] -> [n]: `x` itself, overwritten, or a new tensor."""
+
+    def broadcast(self, x: Tensor, root: int) -> Pending[Tensor]:
+        """[n], in place."""
+
+    def all_to_all(self, parts: list[Tensor], shapes: list[list[int]]) -> Pending[list[Tensor]]:
+        """Sends `parts[r]`, perhaps strided or empty, to rank r, and receives a tensor of `shapes[r]` from it."""

@@ -1,0 +1,76 @@
+"""The keys and values that one layer has seen, for this rank's heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from ..kernels import Block, State, attention_kernel, narrow
+from ..planning.heads import Heads
+from ..planning.masks import Mask, Span
+from ..sequence_parallel.pieces import concat
+
+_GROWING_TOKENS = 256  # a tile grows by copying, so past this a new one starts
+
+
+class _Tile(NamedTuple):
+    """k and v are `[rows, tokens, key/value heads, head_dim]`. One row serves all, so beams share their prompt."""
+
+    span: Span
+    k: Tensor
+    v: Tensor
+
+
+class KeyValueCache:
+    def __init__(
+        self, heads: Heads, window: int | None = None, kernel: str | None = None, scale: float | None = None
+    ) -> None:
+        self._heads, self._window, self._kernel_name, self._scale = heads, window, kernel, scale
+        self._tiles: list[_Tile] = []
+        self._length = 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(2 * tile.k.size * tile.k.element_size() for tile in self._tiles)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Adds the next tokens, `[rows, n, heads, head_dim]` each, and gives their causal attention in float32.
+
+        `bias` is by distance, `[heads, n + all the tokens - 1]`.
+        """
+        mask = Mask(causal=True, window=self._window, query_shift=self._length)
+        self.append(k, v)
+        out = self._attention(q, mask, bias)
+        if self._window:
+            self._tiles = [tile for tile in self._tiles if tile.span.stop > self._length + 1 - self._window]
+        return out
+
+    def read(self, q: Tensor) -> Tensor:
+        """Attention over all the tokens of a cache that has one row, which all of q's rows share."""
+        return self._attention(q.reshape([1, -1, *q.shape[2:]]), Mask(), None).reshape(q.shape)
+
+    def _attention(self, q: Tensor, mask: Mask, bias: Tensor | None) -> Tensor:
+        rows, tokens, _, head_dim = q.shape
+        kernel = attention_kernel(q.dtype, head_dim, bias=bias is not None, name=self._kernel_name)
+        scale, state = self._scale or head_dim**-0.5, State.empty(q)
+        for span, *kv in self._tiles:
+            own_bias = None if bias is None else narrow(bias, 1, Span(span.start, span.stop + tokens - 1))
+            first_head, group_size = self._heads.queries.start, self._heads.group_size
+            block = Block(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias)
+            keys, values = (concat([x] * (rows // x.shape[0]), 0) for x in kv)
+            kernel.forward(q, (keys, values), block, state)
+        return state.out
+
+    def select(self, rows: Sequence[int]) -> None:
+        for n, (span, *kv) in enumerate(self._tiles):
+            if kv[0].shape[0] > 1:
+                self._tiles[n] = _Tile(span, *(concat([narrow(x, 0, Span(r, r + 1)) for r in rows], 0) for x in kv))
+
+    def append(self, k: Tensor, v: Tensor) -> None:
+        start, self._length = self._length, self._length + k.shape[1]
+        last = self._tiles[-1] if self._tiles else None
+        if last and last.k.shape[0] == k.shape[0] and self._length - last.span.start <= _GROWING_TOKENS:
+            start, k, v = self._tiles.pop().span.start, concat([last.k, k], 1), concat([last.v, v], 1)
+        self._tiles.append(_Tile(Span(start, self._length), k, v))

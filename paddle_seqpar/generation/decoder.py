@@ -1,0 +1,101 @@
+"""The decoder, a chunk at a time over a cache. As in training, ranks share a chunk's tokens and then its heads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .. import distributed
+from ..context_parallel.layout import SequenceLayout
+from ..context_parallel.route import Route
+from ..kernels import device_kind, matmul, narrow, precise, widen
+from ..models.block import Block
+from ..models.context import Context, make_context
+from ..models.transformer import Transformer
+from ..planning.masks import Span
+from ..planning.order import cut_into, default_chunk_size, round_up
+from .cache import KeyValueCache
+
+
+class DecoderStepper:
+    """A `Stepper`. The model must be in evaluation mode."""
+
+    def __init__(self, model: Transformer) -> None:
+        self._model, self._length = model, 0
+        sep, blocks = distributed.sep_group(), list(model.layers)
+        self._chunk_size = model.settings.chunk_size or default_chunk_size(device_kind(), sep.nranks)
+        self._heads, self._dtype = blocks[0].attention.heads, blocks[0].mlp_norm.weight.dtype
+        self._own_heads = self._heads.split(sep.nranks)[sep.rank]
+        self._blocks = [block for block in blocks if model.architecture.is_causal(block.index)]
+        self.caches = [self._new_cache(block) for block in self._blocks]
+
+    @paddle.no_grad()
+    def logits(self, tokens: np.ndarray) -> np.ndarray:
+        for start, stop in cut_into(tokens.shape[1], self._chunk_size):
+            hidden, layout = self._run_chunk(tokens[:, start:stop])
+        model, pp, vocab_size = self._model, distributed.pp_group(), self._model.architecture.vocab_size
+        if model.is_last_stage:
+            features = model.head(widen(_last_token(hidden, layout)))
+            columns = precise(matmul(features, model.output_table, transpose_b=True))
+            # Ranks on unlike hardware could round differently, and then choose different tokens.
+            whole = distributed.broadcast(distributed.all_gather(columns, layout.mp_group, axis=2), 0, layout.group)
+        else:
+            whole = paddle.empty([len(tokens), 1, round_up(vocab_size, layout.mp_group.nranks)], paddle.float32)
+        return distributed.broadcast(whole, pp.nranks - 1, pp).numpy()[:, 0, :vocab_size]
+
+    def select(self, rows: Sequence[int]) -> None:
+        for cache in self.caches:
+            cache.select(rows)
+
+    def _run_chunk(self, tokens: np.ndarray) -> tuple[Tensor, SequenceLayout]:
+        """The last block's output for this rank's share of the tokens."""
+        model, (rows, count) = self._model, tokens.shape
+        positions = np.tile(np.arange(self._length, self._length + count), (rows, 1))
+        context = make_context({"input_ids": tokens, "position_ids": positions}, model.architecture, self._chunk_size)
+        self._length += count
+        route, bias = self._route(context), self._bias(count)
+
+        def run_stage(x: Tensor) -> Tensor:
+            for block, cache in zip(self._blocks, self.caches):
+                x = model.embedding(context) if block.index == model.architecture.encoder_layers else x
+                x = self._run_block(block, cache, x, context, route, bias)
+            return x
+
+        return self._through_stages(run_stage, context), context.layout
+
+    def _run_block(
+        self, block: Block, cache: KeyValueCache, x: Tensor, context: Context, route: Route, bias: Tensor | None
+    ) -> Tensor:
+        tiles = route.to_heads(0, block.before(x, context.positions[0]), "qkv").wait()
+        attended = [[cache.attend(q, k, v, bias)] for q, k, v in tiles]
+        return block.after(route.to_tokens(0, attended, "q", x.shape[0], x.dtype).wait()[0], x)
+
+    def _through_stages(self, run_stage: Callable[[Tensor], Tensor], context: Context) -> Tensor:
+        """Each pipeline stage in turn works on the hidden states of the one before. All get the last one's."""
+        pp, shape = distributed.pp_group(), [context.batch_size, context.layout.local_length]
+        x = paddle.empty([*shape, self._model.architecture.hidden_size], self._dtype)
+        for stage in range(pp.nranks):
+            x = distributed.broadcast(run_stage(x) if stage == pp.rank else x, stage, pp)
+        return x
+
+    def _bias(self, tokens: int) -> Tensor | None:
+        """What `KeyValueCache.attend` adds to the scores of that many newest tokens."""
+        return None
+
+    def _new_cache(self, block: Block) -> KeyValueCache:
+        return KeyValueCache(self._own_heads, block.window, block.kernel, block.scale)
+
+    def _route(self, context: Context) -> Route:
+        return Route(context.layout, self._heads, self._model.architecture.head_dim)
+
+
+def _last_token(x: Tensor, layout: SequenceLayout) -> Tensor:
+    """`[rows, 1, hidden]` on every rank, from the one that holds the end of a layout of one chunk."""
+    holder, place = divmod(layout.seq_len - 1, x.shape[1])
+    of_each = narrow(x, 1, Span(place, place + 1))
+    for group in (layout.mp_group, layout.group):
+        of_each = distributed.all_gather(of_each, group, axis=1)
+    return narrow(of_each, 1, Span(holder, holder + 1))

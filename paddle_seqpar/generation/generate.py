@@ -1,0 +1,53 @@
+"""Text from a live model: what `Engine.generate` and each rank of the `generate` command run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from .. import distributed
+from ..config.generation import GenerationOptions
+from ..config.rope_fields import scaled_range
+from ..config.schema import Config
+from ..data.prompts import Prompt
+from ..errors import UsageError
+from ..models.context import agreement_in_replica
+from ..models.transformer import Transformer
+from ..planning.seeds import derive_seed
+from . import DecoderStepper, T5Stepper, beam_search, sample
+
+logger = logging.getLogger("paddle_seqpar")
+
+
+def generate(model: Any, config: Config, prompts: Any, given: Mapping[str, Any], seed: int) -> Any:
+    """See `Engine.generate`. The model must be in evaluation mode. Data replicas do not communicate."""
+    is_batch = _is_batch(prompts)
+    with agreement_in_replica("generate") as facts:
+        if not isinstance(model, Transformer):
+            raise UsageError(f"generate needs a language model from build_model, got a {type(model).__name__}")
+        options = GenerationOptions.of(given)
+        seed = seed if options.random_seed is None else options.random_seed
+        checked = [Prompt(each, options, config, model.architecture) for each in (prompts if is_batch else [prompts])]
+        facts.update(options.model_dump(), random_seed=seed)
+        facts["the prompts' checksum"] = derive_seed(
+            repr([(prompt.source, prompt.ids, prompt.stop_ids) for prompt in checked])
+        )
+    results = [_continue(model, prompt, options, derive_seed("generate", seed, n)) for n, prompt in enumerate(checked)]
+    return results if is_batch else results[0]
+
+
+def _is_batch(prompts: Any) -> bool:
+    if isinstance(prompts, list | tuple):
+        return any(isinstance(each, str | list | tuple) or getattr(each, "ndim", 0) for each in prompts[:1])
+    return getattr(prompts, "ndim", 0) == 2
+
+
+def _continue(model: Any, prompt: Prompt, options: GenerationOptions, seed: int) -> str | list[int]:
+    rope, length = model.architecture.rope, len(prompt.ids) + prompt.limit
+    reach = scaled_range(rope.scaling if rope else None, model.architecture.max_positions)
+    if length > reach and distributed.world_group().rank == 0:
+        logger.warning(f"The text may reach {length} tokens, which is past the model's range of {reach} positions")
+    stepper = T5Stepper(model, prompt.source) if prompt.source else DecoderStepper(model)
+    search = (stepper, prompt.ids, prompt.limit, prompt.stop_ids, options)
+    return prompt.followed_by(beam_search(*search) if options.num_beams > 1 else sample(*search, seed))

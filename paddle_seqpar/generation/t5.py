@@ -1,0 +1,52 @@
+"""T5: the source is encoded once, and each layer keeps its keys and values, for this rank's heads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..context_parallel.route import Route
+from ..kernels import narrow
+from ..models.block import Block
+from ..models.context import Context, make_context
+from ..models.t5 import T5
+from ..planning.masks import Span
+from .cache import KeyValueCache
+from .decoder import DecoderStepper
+
+
+class T5Stepper(DecoderStepper):
+    """A `Stepper` of the target. The model must be in evaluation mode."""
+
+    @paddle.no_grad()
+    def __init__(self, model: T5, source_ids: Sequence[int]) -> None:
+        super().__init__(model)
+        source = make_context({"input_ids": np.array([source_ids])}, model.architecture, self._chunk_size, False)
+        start = model.own_layers.start
+
+        def encode(x: Tensor) -> Tensor:
+            return model.encode_source(source, *[x] * (start > 0)) if start < model.architecture.encoder_layers else x
+
+        encoded, route = self._through_stages(encode, source), self._route(source)
+        self._sources = {block.index: self._new_cache(block) for block in self._blocks}
+        for block in self._blocks:
+            for chunk, piece in enumerate(source.layout.pieces):
+                for k, v in route.to_heads(chunk, block.cross_keys(narrow(encoded, 1, piece)), "kv").wait():
+                    self._sources[block.index].append(k, v)
+
+    def _bias(self, tokens: int) -> Tensor | None:
+        if not (self._blocks and self._own_heads.queries.size):
+            return None
+        bias = self._model.decoder_positions(Span(1 - self._length, tokens))
+        return narrow(bias, 0, self._own_heads.queries.shifted(-self._heads.queries.start))
+
+    def _run_block(
+        self, block: Block, cache: KeyValueCache, x: Tensor, context: Context, route: Route, bias: Tensor | None
+    ) -> Tensor:
+        x = super()._run_block(block, cache, x, context, route, bias)
+        tiles = route.to_heads(0, block.cross_queries(x), "q").wait()
+        read = [[self._sources[block.index].read(q)] for (q,) in tiles]
+        return block.after_cross(route.to_tokens(0, read, "q", x.shape[0], x.dtype).wait()[0], x)

@@ -1,0 +1,110 @@
+"""Chunked attention as an entry of PaddleFormers' attention registry."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paddle import Tensor, nn
+
+from .. import distributed
+from ..context_parallel.fpdt import Offload
+from ..context_parallel.functional import fpdt_attention
+from ..context_parallel.layout import SequenceLayout, positive_int
+from ..context_parallel.row_indices import ROW_INDICES, documents_and_window, stops_from, whole_stops
+from ..distributed import Group
+from ..errors import UsageError
+
+_SAME_RESULT_EITHER_WAY = ("use_cache",)
+
+
+def paddleformers_attention(
+    module: nn.Layer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    attn_mask_startend_row_indices: Any = None,
+    dropout: float = 0.0,
+    sink: Tensor | None = None,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    *,
+    sliding_window: int | None = None,
+    order: str = "contiguous",
+    chunk_size: int | None = None,
+    group: Group | None = None,
+    offload: Offload = None,
+    kernel: str | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """`fpdt_attention` for `ALL_ATTENTION_FUNCTIONS.register(name, ...)`; bind options with `functools.partial`.
+
+    By default rank r holds the r-th slice of the sequence, as PaddleFormers' trainer cuts it. Give the model that slice
+    of `position_ids` too: without them it numbers each slice from 0, which attention cannot see.
+
+    Args:
+        query: `[batch, heads, this rank's tokens, head_dim]`, and `key` and `value` with any divisor of the heads.
+        attn_mask_startend_row_indices: the causal form, whole or cut like the tokens. It may describe packed documents,
+            padding and a sliding window.
+        attention_mask, sink, kwargs: refused unless None or False, since they would change the result.
+
+    Returns:
+        `([batch, this rank's tokens, heads * head_dim], None)`; the attention weights never exist.
+    """
+    group = distributed.sep_group(group)
+    with distributed.agreement(
+        group, "paddleformers_attention"
+    ) as facts:  # a padding mask may reach only the last rank
+        _refuse_what_would_be_ignored(attention_mask, {"sink": sink, **kwargs})
+        _check_tokens(query, key, value)
+        stops = None if attn_mask_startend_row_indices is None else stops_from(attn_mask_startend_row_indices)
+        windows = [] if sliding_window is None else [positive_int(sliding_window, "sliding_window")]
+        local_length = query.shape[2]
+        seq_len = local_length * group.nranks
+        if stops is not None and stops.shape[1] != local_length and 0 < seq_len - stops.shape[1] < group.nranks:
+            seq_len = stops.shape[1]  # the slices were padded to one length, as shard_batch does
+        layout = SequenceLayout(seq_len, chunk_size, group, order)
+        facts.update({"tokens": local_length, ROW_INDICES: None if stops is None else stops.shape})
+
+    document_ids = None
+    if stops is not None:
+        document_ids, window = documents_and_window(whole_stops(stops, layout))
+        document_ids = document_ids.repeat(query.shape[0], axis=0) if len(document_ids) == 1 else document_ids
+        windows += [] if window is None else [window]
+    out = fpdt_attention(
+        query.transpose([0, 2, 1, 3]),
+        key.transpose([0, 2, 1, 3]),
+        value.transpose([0, 2, 1, 3]),
+        layout,
+        causal=stops is not None or (getattr(module, "is_causal", True) if is_causal is None else is_causal),
+        window=min(windows, default=None),
+        document_ids=document_ids,
+        dropout=dropout if getattr(module, "training", True) else 0.0,
+        scale=scaling,
+        offload=offload,
+        kernel=kernel,
+    )
+    return out.flatten(2), None
+
+
+def _refuse_what_would_be_ignored(attention_mask: Tensor | None, others: dict[str, Any]) -> None:
+    if attention_mask is not None:
+        raise UsageError(
+            "attention_mask is a dense mask of this rank's tokens, and says nothing of the other ranks'. Give the "
+            f"model {ROW_INDICES} instead, for padding, packed documents and sliding windows alike"
+        )
+    for name, value in others.items():
+        if value is not None and value is not False and name not in _SAME_RESULT_EITHER_WAY:
+            raise UsageError(f"paddleformers_attention cannot honour {name}; turn it off, or use another attention")
+
+
+def _check_tokens(query: Any, key: Any, value: Any) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(x, Tensor) or x.ndim != 4:
+            given = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise UsageError(f"{name} must be a tensor [batch, heads, tokens, head_dim], got {given}")
+    if key.shape[2] != query.shape[2]:
+        raise UsageError(
+            f"query has {query.shape[2]} tokens and key has {key.shape[2]}, as [batch, heads, tokens, head_dim]. "
+            "Decoding from a cache needs another attention, and cross attention needs fpdt_attention(kv_layout=)"
+        )

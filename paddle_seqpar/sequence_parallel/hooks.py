@@ -1,0 +1,204 @@
+"""Summing over the model-parallel group the gradients of parameters that see only one rank's tokens."""
+
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor
+
+from .. import distributed
+from ..compat.backward_passes import OutermostPass, StockHooks
+from ..distributed import Group
+from ..distributed.collectives import overwrite
+from ..errors import UsageError
+from ..kernels import accumulator_dtype, cast
+
+
+def mark_as_sequence_parallel_parameter(parameter: Tensor) -> None:
+    """Says that every mp rank holds this parameter whole and uses it on its own tokens, as with a norm's weight."""
+    parameter.sequence_parallel = True
+
+
+def is_sequence_parallel_parameter(parameter: Tensor) -> bool:
+    return getattr(parameter, "sequence_parallel", False)
+
+
+def reduce_marked_gradients(parameters: Iterable[Tensor], group: Group | None = None, fuse: bool = True) -> None:
+    """Sums each marked, trainable parameter's `main_grad` or `grad` over the group; a missing one counts as zeros.
+
+    Call it once a step, before clipping. Gradients that registered hooks have already summed are left alone.
+    """
+    tallies = _tallies()
+    marked = {id(parameter): parameter for parameter in parameters if is_sequence_parallel_parameter(parameter)}
+    due = [tallies.get(key) or _Tally(weakref.ref(parameter), passes=1) for key, parameter in marked.items()]
+    _reduce([tally for tally in due if tally.passes], distributed.mp_group(group), fuse)
+
+
+@dataclass(eq=False)
+class _Tally:
+    """How many backward passes a parameter's gradient has taken in since its last sum. Handles share it."""
+
+    parameter: "weakref.ref[Tensor]"  # weak, because the parameter's hooks keep the handle alive
+    passes: int = 0
+
+
+class AllReduceHandle:
+    """Sums marked gradients at the end of every `accumulation_steps`-th backward pass that reaches its parameters."""
+
+    def __init__(self, parameters: Iterable[Tensor], steps: int, fuse: bool, group: Group, marked_only: bool) -> None:
+        if isinstance(steps, bool) or not isinstance(steps, int):
+            raise UsageError(f"accumulation_steps is {steps!r}. Give the number of backward passes in a step.")
+        self._steps, self._fuse, self._group, self._marked_only = steps, fuse, group, marked_only
+        self._touched = False
+        self._watches: dict[_Tally, int] = {}  # ids, since register_hook's helper would keep the parameter alive
+        known = _tallies()
+        unique = {id(parameter): parameter for parameter in parameters} if steps > 0 else {}
+        self._all = [known.get(key) or _Tally(weakref.ref(parameter)) for key, parameter in unique.items()]
+        if self._all:
+            _handles[self] = None
+            _passes.install()
+
+    def flush(self) -> None:
+        """Ends a window of fewer passes: sums whatever has not been summed yet. Call it on every rank of the group."""
+        _reduce([tally for tally in self._reduced() if tally.passes], self._group, self._fuse)
+
+    def remove(self) -> None:
+        """Stops counting and summing. Flush first if a window is open."""
+        _handles.pop(self, None)
+        for tally, hook_id in self._watches.items():
+            if (parameter := tally.parameter()) is not None:
+                parameter._remove_grad_hook(hook_id)
+        self._watches, self._all = {}, []
+        if not _handles:
+            _passes.uninstall()
+
+    def _reduced(self) -> list[_Tally]:
+        alive = ((tally, parameter) for tally in self._all if (parameter := tally.parameter()) is not None)
+        return [tally for tally, p in alive if not self._marked_only or is_sequence_parallel_parameter(p)]
+
+    def _watch_parameters(self) -> None:
+        """Watches unmarked ones too, so that all ranks count a pass even where it misses the marked ones."""
+        for tally in self._all:
+            parameter = tally.parameter()
+            if tally not in self._watches and parameter is not None and not parameter.stop_gradient:
+                self._watches[tally] = parameter._register_grad_hook(self._touch)
+
+    def _touch(self, grad: Tensor | None = None) -> None:
+        self._touched = True
+
+
+class _GradientHook(AllReduceHandle):
+    """A handle that the caller attaches to its parameters as a hook."""
+
+    _calls = 0
+
+    def __call__(self, grad: Tensor | None = None) -> Tensor | None:
+        self._touch()
+        if self._all and not _passes.running:  # called by hand: once per parameter stands for a pass
+            self._calls += 1
+            if self._calls % len(self._all) == 0:
+                _count_pass([self])
+        return grad
+
+
+def register_sequence_parallel_allreduce_hooks(
+    model: paddle.nn.Layer, accumulation_steps: int, fuse_sequence_parallel_allreduce: bool, group: Group | None = None
+) -> AllReduceHandle:
+    """Sums the model's marked gradients after every `accumulation_steps` backward passes; 0 or less turns that off.
+
+    Fused, they travel in one all-reduce. The group is by default that of the model's parallel layers, else fleet's
+    mp group. The hooks last as long as the model, whether or not the handle is kept. Registering again, or
+    registering Paddle's own hooks as well, sums nothing twice; the newest `accumulation_steps` holds.
+    """
+    group = distributed.mp_group(_group_of_layers(model) if group is None else group)
+    handle = AllReduceHandle(model.parameters(), accumulation_steps, fuse_sequence_parallel_allreduce, group, True)
+    handle._watch_parameters()
+    return handle
+
+
+def create_fused_allreduce_gradient_hook(
+    parameter_list: Sequence[Tensor], accumulation_steps: int, group: Group | None = None
+) -> _GradientHook:
+    """One hook to register on each of these parameters; it has `flush` and `remove` like a handle."""
+    return _GradientHook(parameter_list, accumulation_steps, True, distributed.mp_group(group), False)
+
+
+def create_non_fused_allreduce_gradient_hook(
+    param: Tensor, accumulation_steps: int, group: Group | None = None
+) -> _GradientHook:
+    """A hook to register on `param`; it has `flush` and `remove` like a handle."""
+    return _GradientHook([param], accumulation_steps, False, distributed.mp_group(group), False)
+
+
+def _group_of_layers(model: paddle.nn.Layer) -> Group | None:
+    found = (getattr(layer, "model_parallel_group", None) for layer in model.sublayers(include_self=True))
+    groups = {tuple(group.ranks): group for group in found if isinstance(group, Group) and group.nranks > 1}
+    if len(groups) > 1:
+        raise UsageError(
+            f"The model's layers use several model-parallel groups, of ranks {sorted(groups)}. "
+            "Register each part of the model separately, or pass group=."
+        )
+    return next(iter(groups.values()), None)
+
+
+@contextmanager
+def _backward_pass() -> Iterator[None]:
+    handles = list(_handles)
+    if not handles:
+        _passes.uninstall()  # their models are gone
+    for handle in handles:
+        handle._touched = False
+        if handle._marked_only:
+            handle._watch_parameters()  # some may have been unfrozen since
+    with _stock_hooks.silenced({id(tally.parameter()) for handle in handles for tally in handle._reduced()}):
+        yield
+    _count_pass([handle for handle in handles if handle._touched])
+
+
+def _count_pass(handles: list[AllReduceHandle]) -> None:
+    counted: set[_Tally] = set()
+    for handle in reversed(handles):
+        tallies = [tally for tally in handle._reduced() if tally not in counted]
+        counted.update(tallies)
+        for tally in tallies:
+            tally.passes += 1
+        _reduce([tally for tally in tallies if tally.passes >= handle._steps], handle._group, handle._fuse)
+
+
+def _tallies() -> dict[int, _Tally]:
+    return {id(tally.parameter()): tally for handle in list(_handles) for tally in handle._all}
+
+
+@paddle.no_grad()
+def _reduce(tallies: list[_Tally], group: Group, fuse: bool) -> None:
+    parameters = (tally.parameter() for tally in tallies)
+    grads = [_gradient(parameter) for parameter in parameters if parameter is not None and not parameter.stop_gradient]
+    for tally in tallies:
+        tally.passes = 0
+    if group.nranks == 1 or not grads:
+        return
+    if not fuse:
+        for pending in [distributed.start_all_reduce(grad, group) for grad in grads]:
+            pending.wait()
+        return
+    dtype = paddle.float64 if any(grad.dtype == paddle.float64 for grad in grads) else paddle.float32
+    total = distributed.all_reduce(paddle.concat([cast(grad, dtype).reshape([-1]) for grad in grads]), group)
+    for grad, piece in zip(grads, total.split([int(grad.size) for grad in grads])):
+        overwrite(grad, cast(piece, grad.dtype))  # in place: fleet may have made it a view of a fused buffer
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    if hasattr(parameter, "main_grad"):
+        if parameter.main_grad is None:
+            parameter.main_grad = paddle.zeros(parameter.shape, accumulator_dtype(parameter))
+        return parameter.main_grad
+    if parameter.grad is None:
+        parameter.grad = paddle.zeros_like(parameter)
+    return parameter.grad
+
+
+_handles: "weakref.WeakKeyDictionary[AllReduceHandle, None]" = weakref.WeakKeyDictionary()  # oldest first
+_passes = OutermostPass(_backward_pass)
+_stock_hooks = StockHooks()

@@ -1,1 +1,0 @@
-"""Plain data and arithmetic that need no Paddle."""

@@ -1,9 +1,0 @@
-"""The errors that the commands print as one line, with no traceback."""
-
-
-class UsageError(ValueError):
-    """Something the user gave is wrong. The message says what was given, what is allowed and what to change."""
-
-
-class StorageError(OSError):
-    """A disk could not take or give back our data."""

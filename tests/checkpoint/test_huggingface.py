@@ -1,0 +1,200 @@
+import json
+import logging
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddle_seqpar.checkpoint.huggingface import NameTable, PretrainedWeights, Weight, files
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.errors import StorageError, UsageError
+
+from .stored_models import FIELDS, naming, random_parameters, stored_tensors, write_model
+
+INDEX = "model.safetensors.index.json"
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+def opened(folder, **model):
+    return PretrainedWeights.of(load_config(naming(folder, model=model)))
+
+
+def assert_holds(weights, family):
+    for name, values in random_parameters(family).items():
+        np.testing.assert_array_equal(weights.read(name), values, name, strict=True)
+
+
+@pytest.mark.parametrize("family", FIELDS)
+@pytest.mark.parametrize("shards", [1, 3])
+def test_every_parameter_is_found_with_or_without_the_base_models_prefix(family, shards, tmp_path):
+    assert_holds(opened(write_model(tmp_path, family, shards=shards)), family)
+    bare = {name.removeprefix("transformer.").removeprefix("model."): x for name, x in stored_tensors(family).items()}
+    buffer = "h.0.attn.bias" if family == "gpt2" else "layers.0.self_attn.rotary_emb.inv_freq"
+    assert_holds(opened(write_model(tmp_path, family, bare | {buffer: np.ones(3, bool)}, shards=shards)), family)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
+def test_any_float_type_is_read(dtype, tmp_path):
+    assert_holds(opened(write_model(tmp_path, dtype=dtype)), "llama")
+
+
+def test_reading_a_slice_takes_the_memory_of_the_slice(tmp_path):
+    whole = np.arange(2**20, dtype="float32").reshape(1024, -1)
+    table = NameTable([Weight("ours", "theirs", (1024, 1024), transposed=True)])
+    weights = PretrainedWeights(write_model(tmp_path, tensors={"theirs": whole}), table)
+    tracemalloc.start()
+    part = weights.read("ours", (slice(0, 1024), slice(128, 256)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    np.testing.assert_array_equal(part, whole.T[:, 128:256])
+    assert peak < 1.5 * part.nbytes
+
+
+def test_learned_positions_are_repeated_or_cut(tmp_path):
+    table, folder = random_parameters("gpt2")["embedding.positions"], write_model(tmp_path, "gpt2")
+    longer = opened(folder, max_position_embeddings=23).read("embedding.positions")
+    np.testing.assert_array_equal(longer, np.concatenate([table, table, table[:3]]))
+    np.testing.assert_array_equal(opened(folder, n_positions=4).read("embedding.positions"), table[:4])
+
+
+def test_a_tied_table_may_have_either_name_and_an_unlike_copy_is_reported(tmp_path, caplog):
+    tensors = stored_tensors("qwen2")
+    table = tensors.pop("model.embed_tokens.weight")
+    for stored, warns in [
+        ({"lm_head.weight": table}, False),
+        ({"lm_head.weight": table, "model.embed_tokens.weight": table}, False),
+        ({"lm_head.weight": -table, "model.embed_tokens.weight": table}, True),
+    ]:
+        weights = opened(write_model(tmp_path, "qwen2", tensors | stored))
+        assert_holds(weights, "qwen2")
+        weights.report()
+        assert ("set model.tie_word_embeddings to false" in caplog.text) == warns
+
+
+def test_a_table_may_have_optional_heads_and_older_names(tmp_path, caplog):
+    listed = [Weight("norm", "base.norm.weight", (2,)), Weight("head", "classifier.weight", (2, 3), optional=True)]
+    table = NameTable(listed, "base.", older_endings={"norm.gamma": "norm.weight"})
+    weights = PretrainedWeights(write_model(tmp_path, tensors={"norm.gamma": np.array([3.0, 4.0])}), table)
+    weights.report()
+    assert weights.fresh == ["head"] and weights.read("norm").tolist() == [3, 4]
+    assert caplog.records[0].levelno == logging.WARNING and "no weights for head" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        ({UP: None}, f"lacks '{UP}'"),
+        ({"lm_head.weight": None}, "lacks 'lm_head.weight'"),
+        ({"score.weight": np.ones(2)}, "has 'score.weight', for which"),
+        ({UP: np.ones((12, 16))}, rf"{UP} in .* has shape \[12, 16\], but the model needs \[16, 12\]"),
+        ({UP: np.ones((16, 12), "int8")}, f"{UP} in .* is I8"),
+        ({"norm.weight": np.ones(12)}, "has both"),
+    ],
+)
+def test_a_wrong_tensor_is_named(change, cause, tmp_path):
+    tensors = {name: x for name, x in (stored_tensors("llama") | change).items() if x is not None}
+    with pytest.raises(UsageError, match=cause):
+        opened(write_model(tmp_path, tensors=tensors))
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    path = write_model(tmp_path) / "model.safetensors"
+    whole = path.read_bytes()
+    for content, cause in [
+        (whole[:-5], "truncated in 'model.norm.weight', and lacks 5 bytes"),
+        (whole[:100], "header is truncated"),
+        (b"", "header is truncated"),
+        (whole + b"more", "damaged"),
+        (b"<!DOCTYPE html>", "not safetensors"),
+        (b"version 1 of a pointer", "git lfs pull"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises((StorageError, UsageError), match=f"model.safetensors is .*{cause}"):
+            opened(tmp_path)
+
+
+def test_pickled_weights_are_refused(tmp_path):
+    (write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(UsageError, match=r"only 'pytorch_model\.bin'\. Pickled weights are never loaded"):
+        opened(tmp_path)
+
+
+def test_an_index_stays_in_its_folder(tmp_path):
+    folder = write_model(tmp_path / "model", shards=2)
+    index = (folder / INDEX).read_text()
+    outside = (folder / "model-1.safetensors").rename(tmp_path / "model-1.safetensors")
+    with pytest.raises(StorageError, match=r"'model-1\.safetensors', which .* is missing"):
+        opened(folder)
+    for name in ("../model-1.safetensors", str(outside)):
+        (folder / INDEX).write_text(index.replace("model-1.safetensors", name))
+        with pytest.raises(UsageError, match="of its own folder"):
+            opened(folder)
+    (folder / INDEX).write_text(index)
+    (folder / "model-1.safetensors").symlink_to(outside)
+    with pytest.raises(UsageError, match="leads out of the model's folder"):
+        opened(folder)
+
+
+def test_the_links_of_the_hubs_cache_are_followed(tmp_path):
+    blobs = write_model(tmp_path / "models--a--b/blobs", shards=2)
+    snapshot = blobs.parent / "snapshots/revision"
+    snapshot.mkdir(parents=True)
+    for path in blobs.iterdir():
+        (snapshot / path.name).symlink_to(f"../../blobs/{path.name}")
+    shared = (blobs / "model-0.safetensors").rename(tmp_path / "blob-of-several-models")
+    (blobs / "model-0.safetensors").symlink_to(shared)
+    assert_holds(opened(snapshot), "llama")
+
+
+@pytest.mark.parametrize("limit, count", [("MAX_SHARDS", 2), ("MAX_TENSORS", 20), ("MAX_HEADER_BYTES", 100)])
+def test_limits(limit, count, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, limit, count)
+    with pytest.raises((UsageError, StorageError), match=f"the limit.* {count}"):
+        opened(write_model(tmp_path, shards=3))
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    """With a model of other values beside it, which an index must never reach."""
+    root = tmp_path_factory.mktemp("sharded")
+    write_model(root, tensors={name: x + 1 for name, x in stored_tensors("llama").items()}, shards=2)
+    folder = write_model(root / "model", shards=2)
+    return folder, {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def is_refused(folder, originals, changes):
+    for name, content in (originals | changes).items():
+        (folder / name).write_bytes(content)
+    try:
+        opened(folder)
+    except (UsageError, StorageError) as error:
+        assert str(error).isprintable()
+        return True
+    return False
+
+
+PATHS = st.lists(st.sampled_from(["..", ".", "", "model", "model-0.safetensors", "model-1.safetensors"]), max_size=4)
+JSON = st.recursive(st.none() | st.integers() | st.text(max_size=5), lambda inner: st.lists(inner, max_size=2))
+FILE_NAMES = PATHS.map("/".join) | st.text(max_size=300).map("{}.safetensors".format) | JSON
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.dictionaries(st.sampled_from([UP, "lm_head.weight"]) | st.text(), FILE_NAMES, max_size=2) | JSON)
+def test_any_index_gives_the_right_values_or_a_clear_error(sharded, change):
+    folder, originals = sharded
+    file_of = json.loads(originals[INDEX])["weight_map"] | change if isinstance(change, dict) else change
+    if not is_refused(folder, originals, {INDEX: json.dumps({"weight_map": file_of}).encode()}):
+        assert_holds(opened(folder), "llama")
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 900), st.integers(0, 255))
+def test_any_changed_byte_of_a_header_gives_the_right_values_or_a_clear_error(sharded, place, byte):
+    folder, originals = sharded
+    content = bytearray(originals["model-0.safetensors"])
+    content[place] = byte
+    if not is_refused(folder, originals, {"model-0.safetensors": content}):
+        assert_holds(opened(folder), "llama")

@@ -1,0 +1,79 @@
+"""The self-test passes on a sound pretended GPU, and each of its parts notices a fault planted for it."""
+
+import paddle
+import pytest
+from paddle import _C_ops
+
+from paddle_seqpar import distributed
+from paddle_seqpar.cli.selftest import all_probes, attention
+from paddle_seqpar.cli.selftest.step import TrainingStep
+from paddle_seqpar.cli.selftest.tokenwise import tokenwise_probes
+from paddle_seqpar.cli.selftest.transfers import collective_probes, offload_probes
+from paddle_seqpar.distributed.nccl import NcclTransport
+from paddle_seqpar.kernels import matmuls
+from paddle_seqpar.kernels.cuda import flash_ops
+from paddle_seqpar.offload import transfers
+from tests.doubles import pretend_gpu
+from tests.ranks import on_ranks
+
+
+def failures(probes):
+    return [probe.subject for probe in probes if not probe.obstacle and not probe.measure() <= probe.allowed]
+
+
+def first(probes, subject):
+    return [next(probe for probe in probes if probe.subject == subject)]
+
+
+def test_one_sound_gpu_passes(monkeypatch):
+    monkeypatch.setattr(attention, "default_chunk_size", lambda *_: 256)  # the doubles hold all of a block's scores
+    with pytest.MonkeyPatch.context() as patch, pretend_gpu(capability=(9, 0)) as gpu:
+        patch.setattr(attention, "float_dtypes", lambda: ["float32", "bfloat16"])
+        passed_over = []
+        for probe in all_probes(1):
+            passed_over += [probe.subject] if probe.obstacle else []
+            assert not failures([probe]), probe
+    assert passed_over == ["attention", "all-gather", "reduce-scatter", "all-reduce", "broadcast", "all-to-all"]
+    assert set(gpu.names()) >= {*flash_ops.FlashAttention2.ops, *flash_ops.FlashAttention3.ops, "offload", "reload"}
+
+
+def test_an_older_gpu_says_why_it_has_no_flash_attention_and_is_not_given_bfloat16():
+    with pretend_gpu(capability=(7, 0)):
+        probes = [*attention.kernel_probes(), *tokenwise_probes()]
+    assert "needs compute capability 8.0" in probes[0].obstacle
+    assert not [probe for probe in probes if "bfloat16" in probe.setting]
+
+
+def test_dropout_that_backward_draws_again_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        seeds, real = iter(range(10**6)), flash_ops._seed_offset
+        patch.setattr(flash_ops, "_seed_offset", lambda call: real(call._replace(seed=next(seeds))))
+        assert failures(first(attention.kernel_probes(), "dropout replay"))
+
+
+def test_a_fused_op_with_another_convention_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        real = _C_ops.fused_rotary_position_embedding
+        patch.setattr(_C_ops, "fused_rotary_position_embedding", lambda *a: real(*a[:6], not a[6], *a[7:]))
+        assert failures(tokenwise_probes()) == ["rotary", "rotary"]
+
+
+def test_a_reload_that_is_not_waited_for_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        reloads = []
+        patch.setattr(transfers._Reload, "__call__", lambda self: reloads.append(self) or self._tensor)
+        assert failures(first(offload_probes(), "offload"))
+
+
+def test_a_weight_gradient_that_forgets_earlier_chunks_is_noticed(monkeypatch):
+    step, real = TrainingStep("bfloat16"), matmuls.add_matmul
+    monkeypatch.setattr(matmuls, "add_matmul", lambda total, *a, **k: real(paddle.zeros_like(total), *a, **k))
+    assert failures([step.probe("none")])
+
+
+@on_ranks(sep=2)
+def test_a_collective_that_goes_wrong_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        assert not failures(collective_probes())
+        patch.setattr(NcclTransport, "all_reduce", lambda self, x, op: distributed.Pending.done(x))
+        assert failures(collective_probes()) == ["all-reduce"]

@@ -1,0 +1,102 @@
+import json
+
+import pytest
+
+from paddle_seqpar.config.architecture import Rope
+from paddle_seqpar.config.families import FAMILIES
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.errors import UsageError
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
+
+
+def architecture(model_type, **fields):
+    return load_config({"model": {"model_type": model_type, **fields}}).architecture
+
+
+@pytest.fixture
+def pretrained(tmp_path):
+    def load(stored, **overrides):
+        metadata = {"architectures": ["X"], "torch_dtype": "bfloat16", "_name_or_path": "x", "use_cache": True}
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **metadata, **stored}))
+        return load_config({"model_name_or_path": tmp_path, "model": overrides}).architecture
+
+    return load
+
+
+def test_what_sets_each_family_apart():
+    assert architecture("Llama", attention_bias="true").out_bias
+    assert architecture("mistral", num_hidden_layers=2).windows == (4096, 4096)
+    assert architecture("mistral", sliding_window=None).windows == ()
+    qwen2 = architecture("qwen2", num_hidden_layers=3, use_sliding_window=True, sliding_window=8, max_window_layers=1)
+    assert (qwen2.qkv_bias, qwen2.out_bias, qwen2.windows) == (True, False, (None, 8, 8))
+    qwen3 = architecture("qwen3", hidden_size=64)
+    assert (qwen3.qk_norm, qwen3.qkv_bias, qwen3.head_dim, qwen3.windows) == (True, False, 128, ())
+    gpt2 = architecture("gpt2", hidden_size=48, n_layer=2)
+    assert (gpt2.rope, gpt2.norm, gpt2.activation, gpt2.intermediate_size) == (None, "layer", "gelu_tanh", 192)
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_the_merged_fields_describe_the_same_model(model_type):
+    config = load_config({"model": {"model_type": model_type, "vocab_size": "300"}})
+    assert load_config({"model": json.loads(json.dumps(config.hf_fields))}).architecture == config.architecture
+    for_bytes = {"bert": (None, ()), "t5": (257, (256,))}.get(config.architecture.model_type, (None, (256,)))
+    assert (config.architecture.bos_token_id, config.architecture.eos_token_ids) == for_bytes
+
+
+def test_either_rotary_spelling_overrides_either(pretrained):
+    newer = {"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 500}}
+    assert pretrained(newer).rope == Rope(128, 500, {"rope_type": "linear", "factor": 2})
+    assert pretrained(newer, rope_scaling={"type": "YaRN", "factor": "4"}).rope == Rope(128, 500, YARN)
+    assert pretrained(newer, rope_theta="1e6", rope_scaling=None).rope == Rope(128, 1e6)
+    older = {"rope_theta": 500, "rope_scaling": YARN}
+    assert pretrained(older, rope_parameters={"rope_type": "default", "rope_theta": 9}).rope == Rope(128, 9)
+
+
+@pytest.mark.parametrize(
+    "fields, cause",
+    [
+        ({"model_type": "mamba"}, "must be one of llama"),
+        ({"hidden_act": "mish"}, "model.hidden_act is 'mish'"),
+        ({"quantization_config": {"bits": 4}}, "sets 'quantization_config'"),
+        ({"sliding_window": 8}, "sets 'sliding_window'"),
+        ({"partial_rotary_factor": 0.5}, "only 1.0 is supported"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "must be one of default, linear"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor is required"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "beta": 1}}, "unknown key 'model.rope_scaling.beta'"),
+        ({"num_key_value_heads": 5}, "must divide"),
+        ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "only False is supported"),
+        ({"model_type": "qwen3", "layer_types": ["full_attention"]}, "lists 1 layers"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused(pretrained, fields, cause):
+    with pytest.raises(UsageError, match=cause):
+        pretrained(fields)
+
+
+def test_a_foreign_field_can_be_waived_and_a_misspelt_one_cannot(pretrained):
+    assert pretrained({"trained_by": "us", "hidden_size": 64}, trained_by=None).hidden_size == 64
+    with pytest.raises(UsageError, match="did you mean 'hidden_size'"):
+        pretrained({}, hiden_size=64)
+
+
+def test_a_missing_folder_is_named_without_asking_the_hub(tmp_path):
+    with pytest.raises(UsageError, match="does not exist"):
+        load_config({"model_name_or_path": tmp_path / "absent"})
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_defaults_are_those_of_transformers(model_type, tmp_path):
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    theirs = load_config({"model_name_or_path": tmp_path}).architecture
+    assert theirs == load_config({"model": {"model_type": model_type}, "tokenizer": "any"}).architecture
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("name, heads", [("HuggingFaceTB/SmolLM2-135M", (9, 3)), ("openai-community/gpt2", (12, 12))])
+def test_real_configs_load(name, heads):
+    model = load_config({"model_name_or_path": name}).architecture
+    assert (model.num_heads, model.num_kv_heads) == heads

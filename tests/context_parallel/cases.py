@@ -1,0 +1,133 @@
+"""Seeded attention problems, checked on each rank against the dense reference."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import paddle
+
+import paddle_seqpar as sp
+from paddle_seqpar import distributed, kernels
+from tests import reference
+from tests.reference import as_array, as_tensor
+
+TOLERANCE = {"float32": 2e-4, "float64": 1e-9, "float16": 1e-2, "bfloat16": 6e-2}
+
+
+def draw_documents(rng, batch, length):
+    """Runs with ids in any order, some of them padding."""
+    runs = np.cumsum(rng.random((batch, length)) < rng.choice([0.02, 0.15]), axis=1)
+    ids = rng.permutation(runs.max() + 1)
+    return np.where(rng.random(ids.size) < 0.2, -1, ids)[runs]
+
+
+@dataclass(frozen=True)
+class Case:
+    seed: int = 0
+    length: int = 40
+    kv_length: int | None = None
+    chunk: int = 16
+    order: str = "interleaved"
+    batch: int = 2
+    heads: int = 4
+    kv_heads: int = 2
+    dim: int = 8
+    causal: bool = True
+    window: int | None = None
+    documents: bool = False
+    bias: bool = False
+    scale: float | None = None
+    spread: float = 0.0  # added to the scores of the later half of the keys
+    dtype: str = "float32"
+    kernel: str | None = None
+    offload: str | None = None
+
+
+def draw_case(seed, **fixed):
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    length, kv_heads = pick(1, 3, 17, 31, 48, 67, 97), pick(1, 2, 3)
+    case = Case(
+        seed=seed,
+        length=length,
+        kv_length=pick(None, None, None, 2, 29, 80),
+        chunk=pick(12, 16, 25, 40, 200),
+        order=pick("interleaved", "interleaved", "contiguous"),
+        batch=pick(1, 3),
+        heads=kv_heads * pick(1, 2, 3),
+        kv_heads=kv_heads,
+        dim=pick(3, 8, 16, 40, 256),
+        causal=pick(True, False),
+        window=pick(None, None, 1, 7, 30),
+        documents=pick(True, False),
+        bias=pick(False, False, True),
+        scale=pick(None, 0.1),
+        spread=pick(0.0, 0.0, 100.0, -100.0),
+        offload=pick(None, None, "disk"),
+    )
+    return replace(case, **fixed)
+
+
+def leaf(array, dtype="float32"):
+    tensor = as_tensor(array, dtype)
+    tensor.stop_gradient = False
+    return tensor
+
+
+def assert_close(tensor, expected, tolerance, what=""):
+    scale = max(np.abs(expected).max(initial=0), 1)
+    np.testing.assert_allclose(as_array(tensor), expected, rtol=0, atol=tolerance * scale, err_msg=str(what))
+
+
+def summed(tensor, *groups):
+    for group in groups:
+        tensor = distributed.all_reduce(tensor.detach().clone(), group)
+    return tensor
+
+
+def check_attention(case, group=None):
+    """Flash attention has no float32, so on a GPU such a case also runs in bfloat16, on the cuda kernel."""
+    _check_as_given(case, group)
+    if case.dtype == "float32" and not kernels.kernel_obstacle("cuda", paddle.bfloat16, case.dim):
+        # Scores of 100 would magnify the rounding.
+        _check_as_given(replace(case, dtype="bfloat16", kernel="cuda", bias=False, spread=0.0), group)
+
+
+def _check_as_given(case, group):
+    rng = np.random.default_rng(case.seed)
+    sq, sk = case.length, case.kv_length or case.length
+    shapes = [(case.batch, n, heads, case.dim) for n, heads in ((sq, case.heads), *[(sk, case.kv_heads)] * 2)]
+    q, k, v, dout = (rng.standard_normal(shape) for shape in (*shapes, shapes[0]))
+    if case.spread:
+        root = (abs(case.spread) / (case.scale or case.dim**-0.5)) ** 0.5
+        q[..., 0], k[..., 0] = root, np.sign(case.spread) * root * (np.arange(sk) >= sk // 2)[:, None]
+    q, k, v, dout = (as_array(as_tensor(x, case.dtype)) for x in (q, k, v, dout))
+    options = {"causal": case.causal, "window": case.window, "scale": case.scale}
+    if case.documents:
+        options["document_ids"] = draw_documents(rng, case.batch, sq)
+        if case.kv_length:
+            options["kv_document_ids"] = draw_documents(rng, case.batch, sk)
+    bias = rng.standard_normal((case.heads, sq + sk - 1)).astype(np.float32) if case.bias else None
+    expected = reference.attention(q, k, v, dout, bias=bias, **options)
+
+    layout = keys = sp.SequenceLayout(sq, case.chunk, group, case.order)
+    if case.kv_length:
+        options["kv_layout"] = keys = sp.SequenceLayout(sk, case.chunk + 5, group)
+    if case.bias:
+        options["bias"] = leaf(bias)
+    inputs = [leaf(x, case.dtype) for x in (q, k, v)]
+    local = [side.shard(x) for side, x in zip((layout, keys, keys), inputs)]
+    out = sp.fpdt_attention(*local, layout, kernel=case.kernel, offload=case.offload, **options)
+    assert out.dtype == inputs[0].dtype
+    assert not as_array(out)[:, ~layout.valid.numpy()].any()
+    whole = layout.gather(out)
+    whole.backward(as_tensor(dout, case.dtype))
+
+    tolerance = TOLERANCE[case.dtype]
+    assert_close(whole, expected.out, tolerance, ("out", case))
+    for name, x in zip(("dq", "dk", "dv"), inputs):
+        assert_close(x.grad, getattr(expected, name), tolerance, (name, case))
+    if case.bias:
+        assert_close(summed(options["bias"].grad, layout.group), expected.dbias, tolerance, ("dbias", case))

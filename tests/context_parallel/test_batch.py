@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import paddle
+import pytest
+
+import paddle_seqpar as sp
+from paddle_seqpar.context_parallel.row_indices import documents_and_window
+from tests.ranks import on_ranks
+from tests.reference import visible_pairs
+
+
+def whole(batch, length=8, **options):
+    layout = sp.SequenceLayout(length, 4)
+    local = sp.shard_batch(batch, layout, **options)
+    return {
+        name: (x if name == "document_ids" else layout.gather(x)).tolist() if isinstance(x, paddle.Tensor) else x
+        for name, x in local.items()
+    }
+
+
+@on_ranks(sep=2)
+def test_no_label_is_lost_at_a_shard_or_chunk_edge():
+    tokens = paddle.arange(8)[None]
+    batch = whole({"input_ids": tokens, "labels": tokens, "note": "kept"})
+    assert batch["labels"] == [[1, 2, 3, 4, 5, 6, 7, -100]]
+    assert batch["input_ids"] == batch["position_ids"] == tokens.tolist()
+    assert (batch["document_ids"], batch["note"]) == (None, "kept")
+    assert whole({"labels": tokens}, shift_labels=False)["labels"] == tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [
+        {"document_ids": [[5, 5, 5, 2, 2, 2, -1]]},
+        {"position_ids": np.array([[0, 1, 2, 0, 1, 2, 0]]), "attention_mask": np.array([[1] * 6 + [0]])},
+        {"attn_mask_startend_row_indices": np.array([3, 3, 3, 6, 6, 6, 6]).reshape(1, 1, 7, 1)},
+    ],
+)
+@on_ranks(sep=2)
+def test_documents_keep_their_own_positions_and_labels(documents):
+    tokens = np.arange(10, 17)[None]
+    batch = whole({"input_ids": tokens, "labels": tokens, "loss_mask": np.ones((1, 7)), **documents}, 7)
+    assert batch["labels"] == [[11, 12, -100, 14, 15, -100, -100]]
+    assert batch["loss_mask"] == [[1, 1, 0, 1, 1, 0, 0]]
+    assert batch["position_ids"] == [[0, 1, 2, 0, 1, 2, 0]]
+    (ids,) = batch["document_ids"]
+    assert ids == [ids[0]] * 3 + [ids[3]] * 3 + [-1]
+    assert ids[0] != ids[3]
+    layout = sp.SequenceLayout(7, 4)
+    assert (sp.shard_batch({"labels": tokens}, layout)["labels"].numpy()[:, ~layout.valid.numpy()] == -100).all()
+
+
+@pytest.mark.parametrize(
+    ("indices", "message"),
+    [
+        (np.array([[2, 3, 4, 4]]), "for a sliding window"),
+        (np.array([[4, 2, 4, 4]]), "not the end of its document"),
+        (np.full((1, 1, 4, 2), 4), "only the causal form"),
+        (np.array([[[4, 4, 4, 4], [2, 2, 4, 4]]]), "differs between heads"),
+    ],
+)
+def test_row_indices_that_are_not_documents_are_refused(indices, message):
+    with pytest.raises(sp.UsageError, match=message):
+        sp.document_ids_from_row_indices(indices)
+
+
+def test_a_batch_of_another_length_is_refused():
+    with pytest.raises(sp.UsageError, match=r"labels must have shape \[batch, 8\], got \[1, 7\]"):
+        sp.shard_batch({"input_ids": np.zeros((1, 8), int), "labels": np.zeros((1, 7), int)}, sp.SequenceLayout(8))
+
+
+def test_row_indices_stay_for_a_model_that_takes_them():
+    indices = paddle.to_tensor([[2, 2, 4, 4]])
+    batch = {"input_ids": [[1, 2, 3, 4]], "attn_mask_startend_row_indices": indices}
+    assert sp.shard_batch(batch, sp.SequenceLayout(4))["attn_mask_startend_row_indices"] is indices
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [([np.ones((1, 2))], "must map names"), ({"input_ids": [[1, 2]], "labels": [[1, 2]] * 2}, "same number of rows")],
+)
+def test_a_batch_of_another_form_is_refused(batch, message):
+    with pytest.raises(sp.UsageError, match=message):
+        sp.shard_batch(batch, sp.SequenceLayout(2))
+
+
+def test_row_indices_convert_exactly_when_they_are_documents_in_a_window():
+    places, converted = np.arange(5), 0
+    for stops in itertools.product(*(range(key, 6) for key in places)):
+        try:
+            ids, window = documents_and_window(np.array([stops]))
+        except sp.UsageError:
+            continue
+        converted += 1
+        visible = (places <= places[:, None]) & (places[:, None] < np.array(stops))
+        np.testing.assert_array_equal(visible_pairs(5, 5, causal=True, window=window, document_ids=ids)[0], visible)
+    assert converted > 89  # the ways to cut five tokens into documents and padding

@@ -1,0 +1,95 @@
+"""The entry for PaddleFormers' attention registry, called as their models call it."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+import paddle_seqpar as sp
+from paddle_seqpar import distributed
+from tests import reference
+from tests.context_parallel.cases import assert_close, leaf
+from tests.ranks import on_ranks
+from tests.reference import as_tensor
+
+DOCUMENTS = np.array([[0] * 3 + [1] * 7 + [-1] * 2, [-1] + [0] * 11])
+STOPS = np.array([[3] * 3 + [10] * 7 + [10, 11], [0] + [12] * 11], np.int32)
+WINDOWED = np.minimum(STOPS, np.arange(12) + 4)
+
+
+def check(indices, mask, length=12, order="contiguous", module=None, **options):
+    rng, layout = np.random.default_rng(0), sp.SequenceLayout(length, 4, order=order)
+    arrays = [rng.standard_normal((2, length, heads, 8)) for heads in (4, 2, 2, 4)]
+    expected = reference.attention(*arrays, scale=0.3, **{"causal": True, **mask})
+    inputs = [leaf(x) for x in arrays[:3]]
+    query, key, value = (layout.shard(x).transpose([0, 2, 1, 3]) for x in inputs)
+    out, weights = sp.paddleformers_attention(
+        module or nn.Layer(),
+        query=query,
+        key=key,
+        value=value,
+        attention_mask=None,
+        attn_mask_startend_row_indices=indices(layout) if callable(indices) else indices,
+        scaling=0.3,
+        chunk_size=4,
+        **options,
+        **({} if order == "contiguous" else {"order": order}),
+    )
+    assert weights is None
+    whole = layout.gather(out)
+    whole.backward(as_tensor(arrays[3]).flatten(2))
+    assert_close(whole, expected.out.reshape(2, length, -1), 2e-4)
+    for x, grad in zip(inputs, (expected.dq, expected.dk, expected.dv)):
+        assert_close(x.grad, grad, 2e-4)
+
+
+@on_ranks(sep=2)
+def test_their_masks_match_the_dense_reference_whole_or_cut():
+    two_way = nn.Layer()
+    two_way.is_causal = False
+    check(None, {})
+    check(None, {"causal": False}, module=two_way)
+    check(None, {"causal": False}, is_causal=False, use_cache=True, output_attentions=False)
+    check(None, {"window": 3}, sliding_window=3)
+    two_way.eval()
+    check(None, {}, module=two_way, is_causal=True, dropout=0.5)
+    check(paddle.to_tensor(STOPS[:, None, :, None]), {"document_ids": DOCUMENTS})
+    check(paddle.to_tensor(STOPS[:1, None]), {"document_ids": DOCUMENTS[[0, 0]]})
+    check(paddle.to_tensor(WINDOWED), {"document_ids": DOCUMENTS, "window": 4})
+    check(STOPS[:, :11], {"document_ids": DOCUMENTS[:, :11]}, length=11)
+    for order in ("contiguous", "interleaved"):
+        check(lambda layout: layout.shard(STOPS), {"document_ids": DOCUMENTS}, order=order)
+
+
+def call(**changes):
+    x = paddle.ones([2, 2, 6, 4])
+    return sp.paddleformers_attention(nn.Layer(), **{"query": x, "key": x, "value": x, **changes})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"attention_mask": paddle.zeros([2, 1, 6, 6])}, "dense mask"),
+        ({"sink": paddle.zeros([2])}, "cannot honour sink"),
+        ({"softcap": 30.0}, "cannot honour softcap"),
+        ({"output_attentions": True}, "cannot honour output_attentions"),
+        ({"cu_seq_lens_q": paddle.to_tensor([0, 6])}, "cannot honour cu_seq_lens_q"),
+        (dict.fromkeys(("key", "value"), paddle.ones([2, 2, 9, 4])), "Decoding from a cache"),
+        ({"query": paddle.ones([2, 6, 8])}, r"query must be a tensor \[batch, heads"),
+        ({"attn_mask_startend_row_indices": np.full((2, 1, 6, 4), 6)}, "only the causal form"),
+        ({"attn_mask_startend_row_indices": np.full((2, 5), 5)}, "covers 5 keys"),
+    ],
+)
+def test_what_it_cannot_honour_is_refused(change, message):
+    with pytest.raises(sp.UsageError, match=message):
+        call(**change)
+
+
+@on_ranks(sep=2)
+def test_every_rank_stops_at_a_mask_that_is_not_of_the_whole_sequence():
+    with pytest.raises(sp.UsageError, match="dense mask"):
+        call(attention_mask=paddle.zeros([2, 1, 6, 6]) if distributed.sep_group().rank else None)
+    with pytest.raises(sp.UsageError, match="before itself"):  # each rank counts from its own first token
+        call(attn_mask_startend_row_indices=np.full((2, 6), 6))
+    with pytest.raises(sp.UsageError, match=r"before itself|not the end of its document"):
+        call(attn_mask_startend_row_indices=sp.SequenceLayout(12, 4).shard(STOPS))

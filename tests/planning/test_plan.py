@@ -1,0 +1,126 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from paddle.base import core
+
+import paddle_seqpar as sp
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.distributed.gloo import GlooTransport
+from paddle_seqpar.offload import disk
+from paddle_seqpar.planning.costs import Run, causal_pairs
+from paddle_seqpar.planning.memory import estimate_memory
+from paddle_seqpar.planning.search import LENGTH_STEP, USABLE_SHARE, longest_runs
+from tests.models.families import BERT, T5
+from tests.ranks import on_ranks
+from tests.reference import visible_pairs
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+GIB = 2**30
+SMALL = {
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 96,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+on_cpu = pytest.mark.skipif(paddle.device.get_device() != "cpu", reason="reads the host's allocator and transport")
+
+
+def planned(source, device="cpu", **keys):
+    config = load_config(source, keys)
+    return Run(config, config.architecture, device)
+
+
+@pytest.mark.parametrize("window", [None, 1, 4, 9, 20])
+def test_visible_pairs_are_counted(window):
+    assert causal_pairs(9, window) == visible_pairs(9, 9, causal=True, window=window).sum()
+
+
+@pytest.mark.parametrize("fields", [{}, {"num_key_value_heads": 3, "tie_word_embeddings": True, "vocab_size": 511}])
+@on_ranks(mp=2)
+def test_parameters_are_those_of_the_built_model(fields):
+    run = planned({"model": SMALL | fields}, tensor_model_parallel_size=2)
+    built = sum(math.prod(parameter.shape) for parameter in sp.build_model(run.config).parameters())
+    assert run.parameters == pytest.approx(built, rel=1e-3)
+
+
+@on_cpu
+@pytest.mark.parametrize(  # in the last, the loss is clearly the fullest moment
+    "keys", [{}, {"recompute": True}, {"recompute": True, "offload": "disk", "model.vocab_size": 2048}], ids=str
+)
+@on_ranks(sep=2)
+def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
+    runs = [planned({"model": SMALL}, sep_parallel_size=2, chunk_size=512, max_seq_len=n, **keys) for n in (3072, 4096)]
+    model, peaks, sent = sp.build_model(runs[0].config), [], []
+    plain = GlooTransport.all_to_all
+
+    def counted(transport, parts, shapes):
+        sent[-1] += sum(math.prod(part.shape) * part.element_size() for part in parts)
+        return plain(transport, parts, shapes)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GlooTransport, "all_to_all", counted)
+        patch.setattr(disk, "PENDING_BYTES", 0)  # or the peak would depend on how fast the disk is
+        for run in runs:
+            ids = np.zeros((1, run.config.max_seq_len), int)
+            sent.append(0)
+            model.clear_gradients(False)
+            core.host_memory_stat_reset_peak_value("Allocated", 0)
+            model(ids, ids).backward()
+            peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
+    short, long = (estimate_memory(run).total for run in runs)
+    assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.2)
+    assert [run.traffic["sep"] for run in runs] == sent
+
+
+@on_cpu
+@pytest.mark.parametrize("fields", [BERT | {"max_position_embeddings": 2048}, T5 | {"d_kv": 16}], ids=["bert", "t5"])
+@pytest.mark.parametrize("recompute", [False, True])
+@on_ranks()
+def test_bert_and_t5_have_the_planned_parameters_and_growth(fields, recompute):
+    sizes = {"hidden_size": 64, "intermediate_size": 192} if "hidden_size" in fields else {"d_model": 64, "d_ff": 192}
+    runs = [
+        planned({"model": fields | sizes}, chunk_size=256, max_seq_len=n, recompute=recompute) for n in (1024, 1536)
+    ]
+    model, peaks = sp.build_model(runs[0].config), []
+    assert runs[0].parameters == pytest.approx(sum(math.prod(p.shape) for p in model.parameters()), rel=0.05)
+    for run in runs:
+        ids = np.zeros((1, run.config.max_seq_len), int)
+        model.clear_gradients(False)
+        core.host_memory_stat_reset_peak_value("Allocated", 0)
+        model(ids, ids if model.architecture.causal else np.where(np.arange(ids.size) % 7, -100, ids)).backward()
+        peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
+    short, long = (estimate_memory(run).total for run in runs)
+    assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.25)
+
+
+def test_a_window_bounds_what_attention_holds():
+    keys = {"max_seq_len": 2**20, "recompute": True, "model.model_type": "mistral"}
+    wide, narrow = (planned({"model": SMALL}, **keys, **{"model.sliding_window": w}) for w in (2**20, 3000))
+    assert (wide.live_share, narrow.live_share) == (1, 3 / 512)
+    assert narrow.flops["attention"] < wide.flops["attention"] / 100
+
+
+@pytest.mark.parametrize("name", ["llama-8b-256k.yaml", "llama-8b-2m.yaml"])
+def test_the_shipped_8b_configs_fit_80_gb(name):
+    run = planned(CONFIGS / name, "cuda")
+    assert run.config.world_size == 8
+    assert run.parameters == pytest.approx(8.03e9, rel=1e-3)
+    assert estimate_memory(run).total < USABLE_SHARE * 80e9
+
+
+def test_the_search_finds_the_last_length_that_fits():
+    found = longest_runs(planned(CONFIGS / "llama-8b-256k.yaml", "cuda"), 8, 80 * GIB, 200 * GIB)
+    assert found[0].config.max_seq_len == max(run.config.max_seq_len for run in found) > 2**21
+    for run in found:
+        keys = {**run.config.model_dump(exclude_unset=True), "max_seq_len": run.config.max_seq_len + LENGTH_STEP}
+        fits, longer = estimate_memory(run), estimate_memory(planned(keys, "cuda"))
+        assert run.config.world_size == 8
+        assert fits.total <= USABLE_SHARE * 80 * GIB
+        assert fits.offloaded <= 200 * GIB
+        assert longer.total > USABLE_SHARE * 80 * GIB or longer.offloaded > 200 * GIB

@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from paddle_seqpar.planning.heads import Heads
+from paddle_seqpar.planning.masks import Documents, Mask, Span
+from paddle_seqpar.planning.order import ORDERS, TokenOrder
+from paddle_seqpar.planning.schedule import make_schedule, pairs_of
+from tests.context_parallel.cases import draw_documents
+from tests.reference import visible_pairs
+
+seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+orders = st.builds(
+    TokenOrder, st.integers(1, 60), st.integers(1, 70), st.integers(1, 5), st.sampled_from(ORDERS), st.integers(1, 3)
+)
+
+
+@st.composite
+def problems(draw):
+    """Token orders, masks, and the dense mask that they describe."""
+    sides = draw(st.lists(orders, min_size=1, max_size=2))
+    causal, window = draw(st.booleans()), draw(st.none() | st.integers(1, 30))
+    ids = [None, None]
+    if draw(st.booleans()):
+        rng = np.random.default_rng(draw(st.integers(0, 999)))
+        ids = [draw_documents(rng, 2, side.seq_len) for side in sides]
+    mask = Mask(causal, window, *(None if each is None else Documents(each) for each in (ids[0], ids[-1])))
+    dense = visible_pairs(sides[0].seq_len, sides[-1].seq_len, causal, window, ids[0], ids[-1])
+    return sides, {(0, len(sides) - 1): mask}, dense
+
+
+@seeded
+@given(orders)
+def test_every_token_lies_on_exactly_one_rank(order):
+    places = [order.places(rank, mp_rank) for rank in range(order.degree) for mp_rank in range(order.mp)]
+    assert {each.size for each in places} == {order.local_length // order.mp}
+    assert sorted(np.concatenate(places)) == list(range(order.local_length * order.degree))
+    assert order.local_length * order.degree - order.seq_len < order.degree * order.mp
+
+
+def test_tokens_are_ordered_by_chunk_then_sep_rank_then_mp_rank():
+    order = TokenOrder(16, 8, degree=2, mp=2)
+    assert [order.places(1, mp_rank).tolist() for mp_rank in (0, 1)] == [[4, 5, 12, 13], [6, 7, 14, 15]]
+    assert TokenOrder(16, 8, 2, "contiguous").places(1).tolist() == list(range(8, 16))
+
+
+@seeded
+@given(problems())
+def test_each_visible_pair_is_covered_once_and_no_masked_tile_runs(problem):
+    sides, masks, dense = problem
+    seen = dense.any(axis=0)
+    for steps in make_schedule(sides, masks):
+        covered = np.zeros(seen.shape, int)
+        for queries, keys in pairs_of(steps):
+            where = slice(*queries.span), slice(*keys.span)
+            assert seen[where].any()
+            covered[where] += 1
+        assert (covered[seen] == 1).all()
+
+
+@seeded
+@given(problems())
+def test_chunks_arrive_before_and_retire_after_every_use(problem):
+    sides, masks, _ = problem
+    for steps in make_schedule(sides, masks):
+        present, gone = set(), set()
+        for step in steps:
+            assert not (present | gone) & set(step.arrive)
+            present |= set(step.arrive)
+            assert {step.chunk, *(keys.chunk for row in step.rows for keys in row.keys)} <= present
+            present -= set(step.retire)
+            gone |= set(step.retire)
+        assert not present
+        assert len(gone) == sum(len(side.pieces) for side in sides)
+
+
+def test_a_window_frees_chunks_as_it_passes():
+    steps = make_schedule([TokenOrder(40, 10)], {(0, 0): Mask(causal=True, window=5)}).forward
+    assert [[chunk.number for chunk in step.retire] for step in steps] == [[], [0], [1], [2, 3]]
+
+
+@seeded
+@given(problems())
+def test_ranges_by_query_and_by_key_give_the_dense_mask(problem):
+    _, masks, dense = problem
+    (mask,), (_, sq, sk) = masks.values(), dense.shape
+    queries, keys = Span(sq // 3, sq), Span(sk // 4, sk)
+    part = dense[:, queries.start :, keys.start :]
+    for ranges, expected in (
+        (mask.key_ranges(queries, keys), part),
+        (mask.query_ranges(queries, keys), part.swapaxes(1, 2)),
+    ):
+        others = np.arange(expected.shape[2])
+        assert ((ranges[..., :1] <= others) & (others < ranges[..., 1:]) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "degree", "queries", "keys"),
+    [
+        (9, 3, 2, [(0, 5), (5, 9)], [(0, 2), (1, 3)]),
+        (8, 1, 4, [(0, 2), (2, 4), (4, 6), (6, 8)], [(0, 1)] * 4),
+        (2, 2, 4, [(0, 1), (1, 2), (2, 2), (2, 2)], [(0, 1), (1, 2), (2, 2), (2, 2)]),
+    ],
+)
+def test_a_key_head_goes_only_to_ranks_that_read_it(heads, kv_heads, degree, queries, keys):
+    shares = Heads.of(heads, kv_heads).split(degree)
+    assert [share.queries for share in shares] == queries
+    assert [share.keys for share in shares] == keys
