@@ -79,7 +79,7 @@ class Head:
                 start = distributed.start_reduce_scatter if shards > 1 else distributed.start_all_reduce
                 summing = start(matmul(dlogits, weight, transpose_b=not self.transposed), self.group)
             if dweight is not None:
-                dweight = add_matmul(dweight, *((dlogits, x) if self.transposed else (x, dlogits)), transpose_a=True)
+                add_matmul(dweight, *((dlogits, x) if self.transposed else (x, dlogits)), transpose_a=True)
             if dbias is not None:
                 dbias += dlogits.sum(0, dtype=dbias.dtype)
             if wanted[0]:

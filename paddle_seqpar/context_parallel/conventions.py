@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ..compat.fleet_setup import broadcasts_inputs
 from ..distributed import Group
-from ..distributed.groups import current_mesh
+from ..distributed.mesh import hybrid_group
 from ..planning.order import TokenOrder
 
 _TELLING_LABELS = 16  # so many do not match the next token by chance
@@ -33,7 +33,7 @@ def warn_of_foreign_slices(order: TokenOrder) -> None:
 
 def warn_of_repeated_gradient(x: Tensor, group: Group) -> None:
     """For an x that is sharded with no `grad_scale` stated."""
-    mesh = current_mesh()
+    mesh = hybrid_group()
     is_trained = paddle.is_grad_enabled() and not x.stop_gradient and (x.persistable or not x.is_leaf)
     if is_trained and group.nranks > 1 and mesh is not None and mesh.get_sep_parallel_world_size() > 1:
         _warn(

@@ -12,13 +12,14 @@ from .collectives import (
     start_all_to_all,
     start_reduce_scatter,
 )
-from .groups import Group, dp_group, mp_group, pp_group, replica, sep_group, sharding_group, solo_group, world_group
 from .handshake import agreement, gather_json
+from .mesh import Group, Mesh, dp_group, mp_group, pp_group, replica, sep_group, sharding_group, solo_group, world_group
 from .startup import init_fleet, prepare_fleet
 from .transport import Pending, reporting_lost_ranks
 
 __all__ = [
     "Group",
+    "Mesh",
     "Pending",
     "agreement",
     "all_gather",

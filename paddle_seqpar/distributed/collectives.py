@@ -7,10 +7,11 @@ import paddle
 from paddle import Tensor
 
 from ..errors import UsageError
+from ..kernels import packed
 from .gloo import GlooTransport
-from .groups import Group
+from .mesh import Group
 from .nccl import NcclTransport
-from .transport import REDUCE_OPS, Pending, Transport, packed
+from .transport import REDUCE_OPS, Pending, Transport
 
 
 def transport_for(group: Group) -> Transport:

@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from ..compat.gloo_groups import link_to
 from ..compat.gloo_timeout import extend_timeouts
-from .groups import Group
-from .transport import REDUCE_OPS, Pending, packed, reporting_lost_ranks
+from ..kernels import packed
+from .mesh import Group
+from .transport import REDUCE_OPS, Pending, reporting_lost_ranks
 
 # Gloo's float16 sum overflows, its bfloat16 sum rounds at every rank, and it ends the process on these other types.
 _REDUCED_AS = {paddle.float16: paddle.float32, paddle.bfloat16: paddle.float32, paddle.int16: paddle.int32}

@@ -11,7 +11,7 @@ import paddle
 from ..errors import CommunicationError, StorageError, UsageError
 from ..planning.seeds import derive_seed
 from .collectives import all_gather
-from .groups import Group
+from .mesh import Group
 
 _SHARED_ERRORS = {"UsageError": UsageError, "StorageError": StorageError}
 _FAILED = 0  # derive_seed never gives it

@@ -7,11 +7,9 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from .groups import Group
+from ..kernels import ALIGNMENT_BYTES
+from .mesh import Group
 from .transport import REDUCE_OPS, Pending
-
-# A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
-ALIGNMENT_BYTES = 16
 
 
 class NcclTransport:

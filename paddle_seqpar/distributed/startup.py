@@ -14,8 +14,8 @@ from ..compat import chatter, fleet_setup, gloo_groups, gloo_timeout
 from ..errors import UsageError
 from ..planning.seeds import derive_seed
 from .collectives import broadcast
-from .groups import current_mesh, pp_group, replica, world_group
 from .handshake import agreement
+from .mesh import hybrid_group, pp_group, replica, world_group
 from .transport import reporting_lost_ranks
 
 _LONGEST_TIMEOUT = 2_000_000  # seconds; NCCL takes it as 32-bit milliseconds
@@ -60,7 +60,7 @@ def init_fleet(
     if isinstance(seed, bool) or not isinstance(seed, int):
         raise UsageError(f"seed is {seed!r}. Give a whole number.")
     prepare_fleet(timeout)
-    if current_mesh() is None:
+    if hybrid_group() is None:
         with chatter.quiet_start(), reporting_lost_ranks():
             if _on_cpu() and dist.get_world_size() > 1:
                 gloo_groups.start_world()

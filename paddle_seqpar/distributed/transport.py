@@ -32,11 +32,6 @@ def reporting_lost_ranks(ranks: Sequence[int] = ()) -> Iterator[None]:
         ) from None
 
 
-def packed(x: Tensor) -> Tensor:
-    """`x` detached and contiguous. Tensor.contiguous cuts a view loose from its base, so it gets a new view."""
-    return x.detach() if x.is_contiguous() else x.detach().unsqueeze(0).contiguous().squeeze(0)
-
-
 class Pending(Generic[T]):
     """A collective under way. Leave its input unchanged until `wait` returns."""
 

@@ -3,10 +3,18 @@
 from .activations import activate, gated
 from .autocast import Autocast, autocast_dtype, without_amp
 from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
-from .copies import narrow, write_span
-from .device import default_generator, device_kind, has_bfloat16, peak_memory_bytes, synchronize, upload
+from .copies import narrow, packed, write_span
+from .device import (
+    ALIGNMENT_BYTES,
+    default_generator,
+    device_kind,
+    has_bfloat16,
+    peak_memory_bytes,
+    synchronize,
+    upload,
+)
 from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
-from .matmuls import add_matmul, fused_linear_supported, linear, matmul, weight_grad
+from .matmuls import add_matmul, fused_linear_supported, linear, matmul
 from .norms import layer_norm, rms_norm
 from .precision import cast, precise, widen
 from .rotation import rotate
@@ -15,6 +23,7 @@ from .tuning import tune_process
 from .verify import kernel_tolerance, relative_error, verify_kernel
 
 __all__ = [
+    "ALIGNMENT_BYTES",
     "KERNEL_NAMES",
     "AttentionKernel",
     "Autocast",
@@ -38,6 +47,7 @@ __all__ = [
     "linear",
     "matmul",
     "narrow",
+    "packed",
     "peak_memory_bytes",
     "precise",
     "relative_error",
@@ -49,7 +59,6 @@ __all__ = [
     "tune_process",
     "upload",
     "verify_kernel",
-    "weight_grad",
     "widen",
     "without_amp",
     "write_span",

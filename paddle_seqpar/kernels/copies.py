@@ -6,10 +6,14 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..distributed.transport import packed
 from ..planning.masks import Span
 from .device import device_kind
 from .fast_paths import numpy_view
+
+
+def packed(x: Tensor) -> Tensor:
+    """`x` detached and contiguous. Tensor.contiguous cuts a view loose from its base, so it gets a new view."""
+    return x.detach() if x.is_contiguous() else x.detach().unsqueeze(0).contiguous().squeeze(0)
 
 
 def narrow(x: Tensor, axis: int, span: Span) -> Tensor:

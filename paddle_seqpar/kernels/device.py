@@ -13,6 +13,9 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 
+# A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
+ALIGNMENT_BYTES = 16
+
 
 def device_kind() -> str:
     """`cpu`, `cuda`, or Paddle's name for another kind of device."""

@@ -8,7 +8,6 @@ from paddle import Tensor, _C_ops
 from .autocast import without_amp
 from .device import has_cuda_op
 from .fast_paths import blas_product, blas_takes
-from .interface import accumulator_dtype
 from .precision import HALF_DTYPES, cast, widen
 
 
@@ -32,30 +31,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fused: bool = 
     return cast(product + cast(bias, product.dtype), x.dtype)
 
 
-def weight_grad(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor | None:
-    """The gradient of weight `[in, out]` from x `[..., in]` and dy `[..., out]`, in weight's dtype.
-
-    If the weight has a `main_grad`, the gradient is added there in float32 instead, and the result is None.
-    """
-    x, dy = (t.reshape([-1, t.shape[-1]]) for t in (x, dy))
-    if not hasattr(weight, "main_grad"):
-        return cast(_product(x, dy, transpose_a=True), weight.dtype)
-    total = weight.main_grad
-    if total is None:
-        total = paddle.zeros(weight.shape, accumulator_dtype(weight))
-    weight.main_grad = add_matmul(total, x, dy, transpose_a=True)
-    return None
-
-
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """float32 `total` plus the product of a and b. Use the result: `total` may or may not have been overwritten."""
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> None:
+    """Add the product of a and b into the float32 `total`."""
     if not a.size:
-        return total
+        return
     with without_amp():
         fits_fused_op = transpose_a and not transpose_b and a.dtype == b.dtype and a.dtype in HALF_DTYPES
         if fits_fused_op and total.dtype == paddle.float32 and has_cuda_op("fused_linear_param_grad_add"):
-            return _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
-        return total.add_(cast(_product(a, b, transpose_a, transpose_b), total.dtype))
+            result = _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
+            if result.data_ptr() != total.data_ptr():
+                paddle.assign(result, total)
+        else:
+            total.add_(cast(_product(a, b, transpose_a, transpose_b), total.dtype))
 
 
 def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:

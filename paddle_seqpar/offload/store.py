@@ -8,8 +8,8 @@ from typing import Protocol
 
 from paddle import Tensor
 
-from ..distributed.transport import packed
 from ..errors import UsageError
+from ..kernels import packed
 
 Fetch = Callable[[], Tensor]  # waits for a copy that has been started, and gives it
 

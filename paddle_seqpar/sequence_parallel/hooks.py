@@ -12,8 +12,9 @@ from .. import distributed
 from ..compat.backward_passes import OutermostPass, StockHooks
 from ..distributed import Group
 from ..distributed.collectives import overwrite
+from ..distributed.param_group import gradient_of
 from ..errors import UsageError
-from ..kernels import accumulator_dtype, cast
+from ..kernels import cast
 
 
 def mark_as_sequence_parallel_parameter(parameter: Tensor) -> None:
@@ -174,7 +175,9 @@ def _tallies() -> dict[int, _Tally]:
 @paddle.no_grad()
 def _reduce(tallies: list[_Tally], group: Group, fuse: bool) -> None:
     parameters = (tally.parameter() for tally in tallies)
-    grads = [_gradient(parameter) for parameter in parameters if parameter is not None and not parameter.stop_gradient]
+    grads = [
+        gradient_of(parameter) for parameter in parameters if parameter is not None and not parameter.stop_gradient
+    ]
     for tally in tallies:
         tally.passes = 0
     if group.nranks == 1 or not grads:
@@ -187,16 +190,6 @@ def _reduce(tallies: list[_Tally], group: Group, fuse: bool) -> None:
     total = distributed.all_reduce(paddle.concat([cast(grad, dtype).reshape([-1]) for grad in grads]), group)
     for grad, piece in zip(grads, total.split([int(grad.size) for grad in grads])):
         overwrite(grad, cast(piece, grad.dtype))  # in place: fleet may have made it a view of a fused buffer
-
-
-def _gradient(parameter: Tensor) -> Tensor:
-    if hasattr(parameter, "main_grad"):
-        if parameter.main_grad is None:
-            parameter.main_grad = paddle.zeros(parameter.shape, accumulator_dtype(parameter))
-        return parameter.main_grad
-    if parameter.grad is None:
-        parameter.grad = paddle.zeros_like(parameter)
-    return parameter.grad
 
 
 _handles: "weakref.WeakKeyDictionary[AllReduceHandle, None]" = weakref.WeakKeyDictionary()  # oldest first

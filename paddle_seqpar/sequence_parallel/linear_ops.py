@@ -9,6 +9,7 @@ from paddle.autograd import PyLayer
 
 from .. import distributed, kernels
 from ..distributed import Group
+from ..distributed.param_group import gradient_sum
 from ..errors import UsageError
 from ..kernels import autocast_dtype, cast
 from .pieces import add
@@ -64,7 +65,7 @@ class _ColumnLinears(PyLayer):
             whole = gather.wait() if gather else None
             grads = []
             for dy, weight, bias, weight_trains, bias_trains in zip(dys, weights, biases, weights_train, biases_train):
-                grads.append(kernels.weight_grad(whole, dy, weight) if weight_trains else None)
+                grads.append(weight_grad(whole, dy, weight) if weight_trains else None)
                 if bias is not None:
                     grads.append(_bias_grad(dy, bias) if bias_trains else None)
         return (cast(dx.wait(), ctx.input_dtype) if dx else None, *grads)
@@ -123,7 +124,7 @@ class _RowLinear(PyLayer):
             if ctx.input_trains:
                 dx = cast(kernels.matmul(whole, _operand(ctx, weight), transpose_b=True), ctx.input_dtype)
             if weight_trains:
-                dweight = kernels.weight_grad(x, whole, weight)
+                dweight = weight_grad(x, whole, weight)
         return (dx, dweight) if bias is None else (dx, dweight, dbias)
 
 
@@ -159,6 +160,16 @@ def _start_input_grad(ctx: Any, dys: Sequence[Tensor], weights: Sequence[Tensor]
         term = kernels.matmul(dy, _operand(ctx, weight), transpose_b=True)
         total = term if total is None else add(total, term)
     return distributed.start_reduce_scatter(total, ctx.group, ctx.axis)
+
+
+def weight_grad(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor | None:
+    """From x `[..., in]` and dy `[..., out]`. None if it went into the weight's float32 sum."""
+    x, dy = (each.reshape([-1, each.shape[-1]]) for each in (x, dy))
+    total = gradient_sum(weight)
+    if total is None:
+        return cast(kernels.matmul(kernels.widen(x), dy, transpose_a=True), weight.dtype)
+    kernels.add_matmul(total, x, dy, transpose_a=True)
+    return None
 
 
 def _bias_grad(dy: Tensor, bias: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from paddle.autograd import PyLayer
 
 from .. import distributed, kernels
 from ..distributed import Group
+from ..distributed.param_group import gradient_sum
 from ..errors import UsageError
 from ..kernels import accumulator_dtype, cast, precise
 from .shards import create_weight_shard, describe_shards
@@ -66,14 +67,10 @@ class _Lookup(PyLayer):
         if ctx.group.nranks > 1:
             dy = _masked(dy, ctx.here)
         # Summed in float32: in half precision a frequent token's row would soon stop growing.
-        total = getattr(weight, "main_grad", None)
-        if total is None:
-            total = paddle.zeros(weight.shape, accumulator_dtype(weight))
+        kept = gradient_sum(weight)
+        total = paddle.zeros(weight.shape, accumulator_dtype(weight)) if kept is None else kept
         total.index_add_(ctx.rows.reshape([-1]), 0, cast(dy, total.dtype).reshape([-1, weight.shape[1]]))
-        if hasattr(weight, "main_grad"):
-            weight.main_grad = total
-            return None, None
-        return None, cast(total, weight.dtype)
+        return None, cast(total, weight.dtype) if kept is None else None
 
 
 def vocab_parallel_cross_entropy(

@@ -21,6 +21,7 @@ from .. import distributed, kernels
 from ..checkpoint.manifest import Progress
 from ..config.schema import ConfigSource, load_config
 from ..config.types import user_path
+from ..distributed.param_group import drop_gradient
 from ..errors import UsageError
 from ..generation.generate import generate
 from ..planning.seeds import derive_seed
@@ -28,7 +29,7 @@ from .checkpoint import load_checkpoint, save_checkpoint
 from .optimizer import MeshOptimizer
 from .parameter_groups import check_patterns, freeze
 from .pipeline import Pipeline
-from .precision import LossScale, drop_gradient
+from .precision import LossScale
 from .schedule import Schedule, make_schedule
 from .step import Losses, MicroBatch, StepResult, TrainStep, add_by_term, by_term, run_micro_batches
 

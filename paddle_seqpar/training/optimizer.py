@@ -20,13 +20,13 @@ from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer
 
 from .. import distributed, kernels
 from ..config.schema import Config
+from ..distributed.param_group import drop_gradient, keep_float32_sum
 from ..errors import UsageError
 from ..models import placement
 from ..planning.masks import Span
 from ..sequence_parallel.hooks import reduce_marked_gradients
 from .clipping import GradientClip
 from .parameter_groups import make_adamw
-from .precision import drop_gradient, keep_main_grad
 from .shares import gather_weights, row_count, scatter_gradients, share_of, sum_in_place, view_rows
 
 _PIECES_PER_SHARDING_RANK = 4
@@ -65,7 +65,7 @@ class MeshOptimizer:
     def __init__(self, parameters: Mapping[str, Tensor], config: Config, own: Any = None) -> None:
         self.parameters = _trained(parameters, own)
         for parameter in self.parameters.values():
-            keep_main_grad(parameter)
+            keep_float32_sum(parameter)
         # A user's optimizer may look at a tensor as a whole, so its parameters are never cut.
         self._split_group = distributed.sep_group() if own is None else distributed.solo_group()
         self._copy_groups = (

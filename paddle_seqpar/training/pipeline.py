@@ -14,11 +14,11 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .. import distributed, kernels
 from ..compat.pipeline_steps import one_f_one_b, start_step
+from ..distributed.param_group import gradient_of
 from ..errors import UsageError
 from ..planning.seeds import derive_seed
 from ..sequence_parallel.pieces import view
 from ..streaming.operands import as_leaf
-from .precision import gradient_of, set_gradient
 from .step import MicroBatch, TrainStep, read_sums, score
 
 
@@ -78,7 +78,7 @@ class Pipeline:
             parts = [gradient if stage in holders else paddle.empty([0], gradient.dtype) for stage in stages]
             received = distributed.all_to_all(parts, [part.shape for part in parts], self._group)
             if held:
-                set_gradient(parameters[name], paddle.add_n([received[stage] for stage in holders]))
+                paddle.assign(paddle.add_n([received[stage] for stage in holders]), gradient)
 
 
 def _holders_of_shared(parameters: Mapping[str, Any], group: distributed.Group) -> dict[str, list[int]]:

@@ -11,10 +11,10 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
+from ..distributed.param_group import drop_gradient, gradient_of
 from ..planning.masks import Span
 from ..planning.order import end_to_end
 from ..sequence_parallel.pieces import concat, pad_to
-from .precision import drop_gradient, gradient_of
 
 BUCKET_ELEMENTS = 2**22
 

@@ -1,16 +1,14 @@
 """The self-test passes on a sound pretended GPU, and each of its parts notices a fault planted for it."""
 
-import paddle
 import pytest
 from paddle import _C_ops
 
-from paddle_seqpar import distributed
+from paddle_seqpar import distributed, kernels
 from paddle_seqpar.cli.selftest import all_probes, attention
 from paddle_seqpar.cli.selftest.step import TrainingStep
 from paddle_seqpar.cli.selftest.tokenwise import tokenwise_probes
 from paddle_seqpar.cli.selftest.transfers import collective_probes, offload_probes
 from paddle_seqpar.distributed.nccl import NcclTransport
-from paddle_seqpar.kernels import matmuls
 from paddle_seqpar.kernels.cuda import flash_ops
 from paddle_seqpar.offload import transfers
 from tests.doubles import pretend_gpu
@@ -66,8 +64,8 @@ def test_a_reload_that_is_not_waited_for_is_noticed():
 
 
 def test_a_weight_gradient_that_forgets_earlier_chunks_is_noticed(monkeypatch):
-    step, real = TrainingStep("bfloat16"), matmuls.add_matmul
-    monkeypatch.setattr(matmuls, "add_matmul", lambda total, *a, **k: real(paddle.zeros_like(total), *a, **k))
+    step, real = TrainingStep("bfloat16"), kernels.add_matmul
+    monkeypatch.setattr(kernels, "add_matmul", lambda total, *a, **k: real(total.zero_(), *a, **k))
     assert failures([step.probe("none")])
 
 

@@ -11,6 +11,7 @@ from paddle import _C_ops
 import paddle_seqpar
 from paddle_seqpar import kernels
 from paddle_seqpar.kernels.cuda import CudaKernel
+from paddle_seqpar.sequence_parallel.linear_ops import weight_grad
 
 from ..kernels.cases import Problem, Run
 from ..ranks import run_on_fresh_ranks
@@ -31,7 +32,7 @@ def use_every_op():
     out = kernels.rotate(kernels.rms_norm(x, weight[0], 1e-6), paddle.ones([1, 2, 4]), paddle.ones([1, 2, 4]), False)
     out.backward(out.detach())
     kernels.linear(x.detach(), weight, weight[0], fused=True)
-    kernels.weight_grad(x.detach(), x.detach(), weight)
+    weight_grad(x.detach(), x.detach(), weight)
 
 
 def replay_on_the_real_ops():

@@ -8,6 +8,7 @@ import pytest
 
 from paddle_seqpar import kernels
 from paddle_seqpar.errors import UsageError
+from paddle_seqpar.sequence_parallel.linear_ops import weight_grad
 
 from ..reference import as_array, as_tensor
 
@@ -145,12 +146,12 @@ def test_matmuls(dtype, mixed):
 def test_weight_grad_adds_into_main_grad_without_rounding(dtype):
     x, dy, weight = draw(dtype, (2, 3, 4), (2, 3, 5), (4, 5))
     want = np.einsum("bsi,bso->io", as_array(x), as_array(dy))
-    plain = kernels.weight_grad(x, dy, weight)
+    plain = weight_grad(x, dy, weight)
     assert plain.dtype == weight.dtype
     assert_close(plain, want, dtype)
     weight.main_grad = None
     for _ in range(2):
-        assert kernels.weight_grad(x, dy, weight) is None
+        assert weight_grad(x, dy, weight) is None
     assert_close(weight.main_grad, 2 * want, "float32")
 
 

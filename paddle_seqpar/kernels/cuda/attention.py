@@ -6,11 +6,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...distributed.nccl import ALIGNMENT_BYTES
 from ...errors import UsageError
 from ...planning.seeds import derive_seed
 from ..autocast import without_amp
-from ..device import upload
+from ..device import ALIGNMENT_BYTES, upload
 from ..head_groups import HeadGroups
 from ..interface import Block, Gradients, KeyValue, State
 from ..merge import merge

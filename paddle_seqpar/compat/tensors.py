@@ -1,0 +1,35 @@
+"""What Paddle's tensors and layers can do only under private names."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor, nn
+
+
+def view(x: Tensor) -> Tensor:
+    """x's data as a new tensor. A PyLayer that returned an input, even a detached one, would count as in place."""
+    return paddle._C_ops.reshape(x, x.shape)  # paddle.reshape would hand back x itself
+
+
+def drop_data(x: Tensor) -> None:
+    """Free x's memory, and keep its shape and its place in the graph."""
+    x._clear_dataptr()
+
+
+def parameter_table(layer: nn.Layer) -> dict[str, Tensor | None]:
+    """The layer's own parameters by name, to be written to: assigning to its attribute takes only a Parameter."""
+    return layer._parameters
+
+
+def has_forward_hooks(layer: nn.Layer) -> bool:
+    return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
+
+
+def after_gradient(parameter: Tensor, hook: object) -> None:
+    """Call `hook()` once a gradient has been added to `parameter.grad`. The public hook runs before that."""
+    parameter._register_backward_hook(hook)
+
+
+def share_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """Make `gradient` the parameter's `grad`. Assigning to that would copy it."""
+    parameter._copy_gradient_from(gradient)

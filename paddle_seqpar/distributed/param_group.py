@@ -1,0 +1,139 @@
+"""Parameters while a stage uses them, and the float32 sums of their gradients. No other file knows `main_grad`.
+
+A parameter that has the attribute `main_grad`, as under fleet's mixed precision, keeps its sum there. Any other gets
+its gradient from Paddle's autograd, in `grad`.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import paddle
+from paddle import Tensor, nn
+
+from ..compat.tensors import after_gradient, parameter_table, share_gradient
+from ..kernels import accumulator_dtype, cast
+
+
+class ParamGroup:
+    """The trainable parameters of some layers, and other tensors that every chunk uses whole.
+
+    A stage runs backward once for each chunk, but hooks such as fleet's expect one gradient for each parameter. So the
+    layers compute with aliases of their parameters, and `gradients` hands over each float32 sum once, at the end.
+    """
+
+    def __init__(self, layers: Sequence[nn.Layer] = (), tensors: Sequence[Tensor] = ()) -> None:
+        tables = {id(sub): parameter_table(sub) for layer in layers for sub in layer.sublayers(include_self=True)}
+        self._slots = [
+            (table, name, parameter)
+            for table in (tables.values() if paddle.is_grad_enabled() else ())
+            for name, parameter in table.items()
+            if parameter is not None and not parameter.stop_gradient
+        ]
+        others = [x for x in tensors if paddle.is_grad_enabled() and not x.stop_gradient]
+        self.trainable = list({id(x): x for x in (*(slot[2] for slot in self._slots), *others)}.values())
+        self._aliases = {id(x): _alias(x) for x in self.trainable}
+
+    def __getitem__(self, tensor: Tensor) -> Tensor:
+        """What to compute with in place of the tensor."""
+        return self._aliases.get(id(tensor), tensor)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Make the layers compute with the aliases."""
+        before = [table[name] for table, name, _ in self._slots]
+        for table, name, parameter in self._slots:
+            table[name] = self[parameter]
+        try:
+            yield
+        finally:
+            for (table, name, _), parameter in zip(self._slots, before):
+                table[name] = parameter
+
+    def accumulate(self) -> None:
+        """After a chunk's backward: move half-precision gradients into the float32 sums."""
+        for alias in self._aliases.values():
+            if alias.dtype != accumulator_dtype(alias):
+                _move_to_main_grad(alias)
+
+    def gradients(self) -> list[Tensor | None]:
+        """After the last chunk: what the stage's node of the graph returns for each of `trainable`."""
+        results = []
+        for tensor in self.trainable:
+            alias = self[tensor]
+            if alias.grad is not None:
+                add_gradient(alias, alias.grad.detach())
+            total, alias.main_grad = alias.main_grad, None
+            if total is not None:
+                results.append(add_gradient(tensor, total))
+            else:  # Paddle crashes on a missing gradient of anything but a leaf
+                results.append(None if tensor.is_leaf else paddle.zeros_like(tensor))
+        return results
+
+
+def gradient_sum(parameter: Tensor) -> Tensor | None:
+    """The float32 sum that an op may add into in place; None if the parameter gets its gradient from autograd."""
+    keeper = _keeper(parameter)
+    if keeper is not None and keeper.main_grad is None:
+        keeper.main_grad = paddle.zeros(parameter.shape, accumulator_dtype(parameter))
+    return None if keeper is None else keeper.main_grad
+
+
+def add_gradient(parameter: Tensor, gradient: Tensor) -> Tensor | None:
+    """What a PyLayer returns for a gradient that it owns: None once it is in the float32 sum, or else the gradient."""
+    keeper = _keeper(parameter)
+    if keeper is None:
+        return cast(gradient, parameter.dtype)
+    gradient = cast(gradient, accumulator_dtype(parameter))
+    keeper.main_grad = gradient if keeper.main_grad is None else keeper.main_grad.add_(gradient)
+    return None
+
+
+def gradient_of(parameter: Tensor) -> Tensor:
+    """The parameter's gradient so far, to read or to change in place. It is made as zeros if there is none."""
+    if (total := gradient_sum(parameter)) is not None:
+        return total
+    if parameter.grad is None:
+        share_gradient(parameter, paddle.zeros_like(parameter))
+    return parameter.grad
+
+
+def drop_gradient(parameter: Tensor) -> None:
+    if hasattr(parameter, "main_grad"):
+        parameter.main_grad = None
+    if parameter.grad is not None:
+        parameter.clear_gradient(False)
+
+
+def keep_float32_sum(parameter: Tensor) -> None:
+    """Make a half-precision parameter add its gradients up in float32.
+
+    Fleet's MixPrecisionLayer does this with an addition of mixed dtypes, which a CPU does not have.
+    """
+    if parameter.dtype != accumulator_dtype(parameter) and not hasattr(parameter, "main_grad"):
+        parameter.main_grad = None
+        reference = weakref.ref(parameter)  # the collector cannot see a cycle through a hook
+        after_gradient(parameter, lambda: _move_to_main_grad(reference()))
+
+
+@paddle.no_grad()
+def _move_to_main_grad(parameter: Tensor | None) -> None:
+    if parameter is not None and parameter.grad is not None:
+        add_gradient(parameter, parameter.grad)
+        parameter.clear_gradient(False)
+
+
+def _keeper(parameter: Tensor) -> Tensor | None:
+    """An alias adds straight into its parameter's `main_grad`, so that the sum never exists twice."""
+    while hasattr(getattr(parameter, "alias_of", None), "main_grad"):
+        parameter = parameter.alias_of
+    return parameter if hasattr(parameter, "main_grad") else None
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    alias = tensor.detach()
+    vars(alias).update(vars(tensor), alias_of=tensor, main_grad=None)
+    alias.stop_gradient = False
+    return alias
