@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import resource
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -17,7 +15,6 @@ def check_job(config: Config, split: Literal["train", "eval"]) -> None:
     prepare_process(config)
     from ..data import open_samples  # NumPy reads the thread count as it loads
 
-    _allow_many_open_files()
     config.check_length()
     open_samples(config, split, progress=show_tokenizing, report=False)
     if split == "train" and (config.has_eval_data or config.eval_steps):
@@ -34,13 +31,6 @@ def check_weights(config: Config, checkpoint: Path | None) -> None:
         check_files(checkpoint, read_manifest(checkpoint), with_optimizer=False)
     elif config.model_name_or_path:
         PretrainedWeights.of(config)
-
-
-def _allow_many_open_files() -> None:
-    """Each mapped file holds a descriptor, and a blend may have hundreds of shards. Ranks inherit the limit."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def show_tokenizing(done: int, total: int) -> None:

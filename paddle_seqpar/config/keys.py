@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from .types import (
     Count,
@@ -51,6 +52,15 @@ def _reporters(value: Any) -> Any:
     return [lower_case(name) for name in comma_list(value) if str(name).lower() not in ("none", "no", "false")]
 
 
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)  # refuses codecs such as base64, which give no text
+    except (LookupError, ValueError):
+        raise ValueError("must name a text encoding, such as utf-8, gbk or utf-16") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[str, AfterValidator(_encoding)]
 Paths = Annotated[tuple[UserPath, ...], BeforeValidator(as_list)]
 Numbers = Annotated[tuple[NonNegative, ...], BeforeValidator(comma_list)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
@@ -73,9 +83,10 @@ class ModelKeys(Settings):
 class DataKeys(Settings):
     """Data"""
 
-    train_dataset_path: Paths = key((), "a text, JSON Lines or .bin/.idx file, a folder, or a list of them")
+    train_dataset_path: Paths = key((), "a text, JSON, CSV, Parquet or .bin/.idx file, a folder, or a list of them")
     train_dataset_prob: Numbers = key((), "a weight for each training path, to blend them; unset: all data once")
     eval_dataset_path: Paths = key((), "evaluation data, in the same forms")
+    encoding: Encoding = key("utf-8", "of the text, JSON and CSV data files, such as gbk or utf-16")
     split: Numbers = key((), "shares of train_dataset_path for training, evaluation and neither, like 98,2,0")
     max_seq_len: Count = key(4096, "tokens in a whole sequence, over all ranks")
     packing: bool = key(True, "put several short documents in one sequence, kept apart in attention")

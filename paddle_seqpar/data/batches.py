@@ -7,8 +7,7 @@ import numpy as np
 from ..config.schema import Config
 from .indexed import IGNORED_LABEL
 from .objectives import Sample
-from .order import shuffled
-from .samples import Samples
+from .samples import Samples, shuffled
 
 Batch = dict[str, np.ndarray]
 

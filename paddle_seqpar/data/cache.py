@@ -15,7 +15,7 @@ from ..config.schema import Config
 from ..config.types import user_path
 from ..errors import StorageError
 
-_VERSION = 1
+_VERSION = 2
 
 
 def cache_root(config: Config) -> Path:

@@ -1,106 +1,109 @@
-"""Tokenizing text and JSON Lines files into an indexed corpus."""
+"""Tokenizing the rows of data files into an indexed corpus."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
+from ..config.schema import Config
 from ..config.types import brief
 from ..errors import UsageError
 from .chat import ChatFormat
+from .converters import check_unicode, convert, string
 from .indexed import IGNORED_LABEL, CorpusWriter
-from .readers import TEXT_BLOCK, at_line, is_json_lines, json_records, open_text, text_blocks
+from .readers import TEXT_BLOCK, Progress, Row, at, is_text_file, read_rows
 from .tokenizer import Tokenizer
 
-Progress = Callable[[int, int], None]  # bytes read, and bytes in all
+_MOST_NAMED_FIELDS = 100
 
 
-def write_corpus(
-    files: Sequence[Path],
-    prefix: Path,
-    tokenizer: Tokenizer,
-    vocab_size: int,
-    progress: Progress | None = None,
-    refused: Sequence[str] = (),
-) -> None:
-    """Writes PREFIX.bin, .idx and, if any line has labels of its own, .labels. An empty text is an empty document.
-
-    No line may have any of the `refused` fields.
-    """
-    sizes = [file.stat().st_size for file in files]
-    total, finished = sum(sizes), 0
-    with CorpusWriter(prefix, vocab_size) as writer:
-        encoder = _DocumentEncoder(writer, tokenizer, vocab_size, refused)
-        for path, size in zip(files, sizes):
-            with open_text(path) as file:
-                for _ in encoder.json_lines(file) if is_json_lines(path) else encoder.text_file(file):
-                    if progress:
-                        progress(finished + file.buffer.tell(), total)
-            finished += size
-        writer.finish()
+def restores_text(config: Config) -> bool:
+    """Whether the model is BERT or T5, whose pre-training makes its own labels."""
+    return config.has_model and not config.architecture.is_language_model
 
 
-class _DocumentEncoder:
-    """Its file methods yield now and then, for the caller to show progress."""
+class UnreadFields:
+    """The names of the fields that nothing reads, each with the number of rows that have it."""
 
-    def __init__(self, writer: CorpusWriter, tokenizer: Tokenizer, vocab_size: int, refused: Sequence[str]) -> None:
-        self._writer, self._tokenizer, self._vocab_size, self._refused = writer, tokenizer, vocab_size, refused
+    def __init__(self) -> None:
+        self._rows = Counter[str]()
 
-    @cached_property
-    def _chat(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer)
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._rows[brief(name) if brief(name) in self._rows or len(self._rows) < _MOST_NAMED_FIELDS else "..."] += 1
 
-    def text_file(self, file: TextIO) -> Iterator[None]:
-        for ids in self._framed(self._tokenizer.encode_blocks(text_blocks(file))):
-            self._writer.add(self._in_vocabulary(ids, f"{file.name}: token id"))
-            yield
-        self._writer.end_document()
+    @property
+    def warnings(self) -> Counter[str]:
+        return Counter({f"the field {name} is not read, and has no effect": rows for name, rows in self._rows.items()})
 
-    def json_lines(self, file: TextIO) -> Iterator[None]:
-        for number, record in json_records(file):
-            with at_line(file.name, number):
-                self._record({name: value for name, value in record.items() if value is not None})
-            self._writer.end_document()
-            yield
 
-    def _record(self, record: dict[str, Any]) -> None:
-        if unused := [name for name in self._refused if name in record]:
-            raise UsageError(
-                f"the line has {unused[0]}, which this model's pre-training would ignore; to fine-tune, give train or "
-                "eval a file with text and label (BERT) or source and target (T5) on every line"
-            )
-        if "input_ids" in record:
-            self._writer.add(*self._given_ids(record))
-        elif "messages" in record:
-            ids, labels = self._chat.encode(record)
-            self._writer.add(self._in_vocabulary(ids, "token id"), labels)
-        elif "text" in record:
-            for part in self._framed(encode_text(self._tokenizer, record["text"], "text")):
-                self._writer.add(self._in_vocabulary(part, "token id"))
+class DocumentWriter:
+    """Writes PREFIX.bin, .idx and, if any row has labels of its own, .labels. An empty text is an empty document."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._encoding, self._only_text = tokenizer, config.encoding, restores_text(config)
+        self._vocab_size = config.architecture.vocab_size if config.has_model else tokenizer.vocab_size
+        self._chat: ChatFormat | None = None
+        self.identity = [tokenizer.fingerprint, tokenizer.chat_template, self._vocab_size, self._only_text]
+
+    def write(self, files: Sequence[Path], prefix: Path, progress: Progress | None = None) -> Counter[str]:
+        """-> warnings for the log, each with the number of rows that it holds for."""
+        unread = UnreadFields()
+        with CorpusWriter(prefix, self._vocab_size) as corpus:
+            for place, row in read_rows(files, self._encoding, progress):
+                with at(place):
+                    self._check_task(row)
+                    documents, names = convert(row)
+                    unread.add(names)
+                    for document in documents:
+                        self._check_task(document)
+                        for ids, labels in self._parts(document):
+                            corpus.add(in_vocabulary(ids, "token id", self._vocab_size), labels)
+                        corpus.end_document()
+            corpus.finish()
+        return unread.warnings + (self._chat.warnings if self._chat else Counter())
+
+    def _check_task(self, row: Row) -> None:
+        for name in ("label", "labels", "messages", "target", "completion") if self._only_text else ():
+            if row.get(name) not in (None, ""):
+                raise UsageError(
+                    f"the line has {name}, which this model's pre-training would ignore; to fine-tune, give train or "
+                    "eval a file with text and label (BERT) or source and target (T5) on every line"
+                )
+
+    def _parts(self, document: Row) -> Iterator[tuple[Sequence[int], Sequence[int] | None]]:
+        """The document's ids and its own labels, if any, a part at a time."""
+        if "input_ids" in document:
+            labels = document.get("labels")
+            in_vocabulary(document["input_ids"], "input id", self._vocab_size)
+            in_vocabulary([label for label in labels or () if label != IGNORED_LABEL], "label", self._vocab_size)
+            yield document["input_ids"], labels
+        elif "messages" in document:
+            check_unicode(document, "the conversation")
+            self._chat = self._chat or ChatFormat(self._tokenizer)
+            yield self._chat.encode(document)
+        elif "prompt" in document:
+            yield self._completion(document["prompt"], document["text"])
         else:
-            raise UsageError(f"the line has the fields {brief(list(record))}, but needs text, messages or input_ids")
+            blocks = document["text"] if is_text_file(document) else text_blocks(document["text"], "text")
+            yield from ((ids, None) for ids in self._framed(blocks))
 
-    def _framed(self, parts: Iterator[list[int]]) -> Iterator[Sequence[int]]:
+    def _completion(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
+        """A token that spans the end of the prompt is trained."""
+        alone, ids = (
+            list(itertools.chain(*self._framed(text_blocks(text, "text")))) for text in (prompt, prompt + completion)
+        )
+        alone = alone[: len(alone) - len(self._tokenizer.suffix_ids)]
+        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, ids)))
+        return ids, [IGNORED_LABEL] * shared + ids[shared:]
+
+    def _framed(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
+        parts = self._tokenizer.encode_blocks(blocks)
         if first := next(filter(None, parts), None):
             yield from itertools.chain([self._tokenizer.prefix_ids, first], parts, [self._tokenizer.suffix_ids])
-
-    def _given_ids(self, record: dict[str, Any]) -> tuple[list[int], list[int] | None]:
-        ids = _integers(record, "input_ids")
-        labels = _integers(record, "labels") if "labels" in record else None
-        if "attention_mask" in record:  # padded by a tokenizer: the zeros are no part of the document
-            mask = _integers(record, "attention_mask")
-            ids = list(itertools.compress(ids, mask))
-            labels = None if labels is None else list(itertools.compress(labels, mask))
-        self._in_vocabulary(ids, "input id")
-        self._in_vocabulary([label for label in labels or () if label != IGNORED_LABEL], "label")
-        return ids, labels
-
-    def _in_vocabulary(self, ids: Sequence[int], what: str) -> Sequence[int]:
-        return in_vocabulary(ids, what, self._vocab_size)
 
 
 def in_vocabulary(ids: Sequence[int], what: str, vocab_size: int) -> Sequence[int]:
@@ -113,26 +116,7 @@ def in_vocabulary(ids: Sequence[int], what: str, vocab_size: int) -> Sequence[in
     return ids
 
 
-def encode_text(tokenizer: Tokenizer, text: Any, name: str) -> Iterator[list[int]]:
-    """The ids of a field's text, a part at a time."""
-    if not isinstance(text, str):
-        raise UsageError(f"{name} is {brief(text)}, but must be a string")
-    return tokenizer.encode_blocks(text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK))
-
-
-def _integers(record: dict[str, Any], name: str) -> list[int]:
-    values = record[name]
-    if not isinstance(values, list):
-        raise UsageError(f"{name} is {brief(values)}, but must be a list of integers")
-    if set(map(type, values)) - {int}:
-        values = [_whole_number(value, name) for value in values]
-    if len(values) != len(record["input_ids"]):
-        raise UsageError(f"{name} has {len(values)} values, but input_ids has {len(record['input_ids'])}")
-    return values
-
-
-def _whole_number(value: Any, name: str) -> int:
-    """Tables export 5 as 5.0 or "5"."""
-    if not re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", str(value)):
-        raise UsageError(f"{name} holds {brief(value)}, but must hold only integers")
-    return int(str(value).partition(".")[0])
+def text_blocks(value: Any, name: str) -> Iterator[str]:
+    """A field's text, a part at a time."""
+    text = string(value, name)
+    return (text[start : start + TEXT_BLOCK] for start in range(0, len(text), TEXT_BLOCK))

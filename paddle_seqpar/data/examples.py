@@ -1,4 +1,4 @@
-"""Data for fine-tuning BERT and T5: JSON Lines with text and label, or with source and target."""
+"""Data for fine-tuning BERT and T5: rows with text and label, or with source and target."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ import numpy as np
 from ..config.schema import Config
 from ..config.types import brief
 from ..errors import UsageError
-from .documents import Progress, encode_text, in_vocabulary
+from .documents import UnreadFields, in_vocabulary, text_blocks
 from .indexed import Corpus, CorpusWriter, FileArray
 from .labels import LabelEncoder
 from .packing import Rows, Span, pack, write_plan
-from .readers import at_line, is_json_lines, json_records, open_text
+from .readers import Progress, at, is_text_file, read_rows
 from .tokenizer import Tokenizer
 
 
@@ -35,33 +35,33 @@ class ExampleWriter:
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._vocab_size, self._limit = tokenizer, config.architecture.vocab_size, config.max_seq_len
+        self._encoding = config.encoding
         self.labels = LabelEncoder(config) if config.architecture.num_labels else None
         self._start, self._end = len(tokenizer.prefix_ids), len(tokenizer.suffix_ids)
         self.identity = [tokenizer.fingerprint, self._vocab_size, self._limit, self.labels and self.labels.identity]
 
-    def write(self, files: Sequence[Path], folder: Path, progress: Progress | None) -> None:
-        total, finished = sum(path.stat().st_size for path in files), 0
+    def write(self, files: Sequence[Path], prefix: Path, progress: Progress | None) -> Counter[str]:
+        """-> warnings for the log, each with the number of rows that it holds for."""
+        unread = UnreadFields()
+        read = ("text", "text_pair", "label", "labels") if self.labels else ("source", "target")
         with (
-            CorpusWriter(folder / "corpus", self._vocab_size) as corpus,
-            (folder / "sizes").open("wb") as sizes,
-            (folder / "labels").open("wb") as labels,
+            CorpusWriter(prefix, self._vocab_size) as corpus,
+            prefix.with_name("sizes").open("wb") as sizes,
+            prefix.with_name("labels").open("wb") as labels,
         ):
-            for path in files:
-                if not is_json_lines(path):
+            for place, row in read_rows(files, self._encoding, progress):
+                if is_text_file(row):
                     needs = "text and label" if self.labels else "source and target"
-                    raise UsageError(f"{path} is plain text, but this run needs .jsonl files with {needs}")
-                with open_text(path) as file:
-                    for number, record in json_records(file):
-                        with at_line(path, number):
-                            sizes.write(np.array(self._add(record, corpus), "<i8").tobytes())
-                            labels.write(self.labels.encode(record).astype("<f4").tobytes() if self.labels else b"")
-                        if progress:
-                            progress(finished + file.buffer.tell(), total)
-                finished += path.stat().st_size
+                    raise UsageError(f"{place} is plain text, but this run needs .jsonl files with {needs}")
+                unread.add(name for name, value in row.items() if name not in read and value not in (None, ""))
+                with at(place):
+                    sizes.write(np.array(self._add(row, corpus), "<i8").tobytes())
+                    labels.write(self.labels.encode(row).astype("<f4").tobytes() if self.labels else b"")
             corpus.finish()
             for side in (sizes, labels):
                 side.flush()
                 os.fsync(side.fileno())
+        return unread.warnings
 
     def _add(self, record: Mapping[str, Any], corpus: CorpusWriter) -> tuple[int, int, int]:
         """-> the room that it needs, its tokens, and those that were cut off."""
@@ -85,10 +85,12 @@ class ExampleWriter:
         return room, tokens, sum(map(len, parts)) - sum(kept)
 
     def _ids(self, record: Mapping[str, Any], name: str) -> Sequence[int]:
-        if record.get(name) is None:
+        if name in record and record[name] is None:
+            raise UsageError(f"{name} is null; give it a value, or remove the line")
+        if name not in record:
             fields = [field for field in record if record[field] is not None]
             raise UsageError(f"the line has the fields {brief(fields)}, but needs {name}")
-        ids = list(itertools.chain.from_iterable(encode_text(self._tokenizer, record[name], name)))
+        ids = list(itertools.chain(*self._tokenizer.encode_blocks(text_blocks(record[name], name))))
         in_vocabulary([*self._tokenizer.prefix_ids, *ids, *self._tokenizer.suffix_ids], "token id", self._vocab_size)
         return ids
 
@@ -99,7 +101,7 @@ def _longer_cut_first(first: int, second: int, room: int) -> list[int]:
 
 
 def example_count(folder: Path) -> int:
-    return len(FileArray(folder / "sizes", "<i8").mapped) // 3
+    return FileArray(folder / "sizes", "<i8").size // 3
 
 
 def write_example_rows(examples: Path, part: Span, max_seq_len: int, packing: bool, folder: Path) -> None:
@@ -117,15 +119,14 @@ class ExampleRows(Rows):
     def __init__(self, examples: Path, labels: LabelEncoder | None, folder: Path) -> None:
         self._corpus = Corpus(examples / "corpus")
         super().__init__(self._corpus, folder)
-        shape = labels.shape if labels else (0,)
-        self._targets = FileArray(examples / "labels", "<f4").mapped.reshape(example_count(examples), *shape)
+        self._targets = FileArray(examples / "labels", "<f4")
+        self._shape = example_count(examples), *(labels.shape if labels else (0,))
 
     def pieces(self, row: int) -> list[Any]:
         return [self._example(number) for number, _ in self.spans(row)]
 
     def _example(self, number: int) -> Example:
         start, middle, stop = (self._corpus.document_start(2 * number + edge) for edge in range(3))
-        first, second = (np.array(self._tokens[a:b], np.int64) for a, b in ((start, middle), (middle, stop)))
-        return Example(
-            first, second, np.array(self._targets[number], np.float32 if self._targets.ndim > 1 else np.int64)
-        )
+        tokens, label = self._tokens.mapped, self._targets.mapped.reshape(self._shape)[number]
+        first, second = (np.array(tokens[a:b], np.int64) for a, b in ((start, middle), (middle, stop)))
+        return Example(first, second, np.array(label, np.float32 if label.ndim else np.int64))

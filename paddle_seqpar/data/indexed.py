@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import resource
 import shutil
 import struct
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
-from ..errors import UsageError
+from ..errors import StorageError, UsageError
 
 IGNORED_LABEL = -100
 MAX_SEQUENCE_TOKENS = 2**31 - 1  # the writer continues a longer document in another
@@ -34,16 +37,35 @@ class FileArray:
     """Numbers in a file: mapped for random access, and read in blocks for scans, which leave no pages resident."""
 
     def __init__(self, path: Path, dtype: str, offset: int = 0, count: int | None = None) -> None:
-        self.path, self._offset = path, offset
-        count = (path.stat().st_size - offset) // np.dtype(dtype).itemsize if count is None else count
-        self.mapped: np.ndarray = np.memmap(path, dtype, "r", offset, (count,)) if count else np.empty(0, dtype)
+        self.path, self.dtype, self._offset = path, np.dtype(dtype), offset
+        self._key = path.absolute(), _version(path.stat())
+        available = len(_mapped(*self._key))
+        self.size = (available - offset) // self.dtype.itemsize if count is None else count
+
+    @property
+    def mapped(self) -> np.ndarray:
+        """Do not keep it: it holds its file open."""
+        return np.frombuffer(_mapped(*self._key), self.dtype, self.size, self._offset)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        count = max(0, min(stop, len(self.mapped)) - start)
-        return np.fromfile(self.path, self.mapped.dtype, count, offset=self._offset + start * self.mapped.itemsize)
+        count = max(0, min(stop, self.size) - start)
+        return np.fromfile(self.path, self.dtype, count, offset=self._offset + start * self.dtype.itemsize)
 
     def blocks(self) -> Iterator[tuple[int, np.ndarray]]:
-        return ((start, self.read(start, start + BLOCK)) for start in range(0, len(self.mapped), BLOCK))
+        return ((start, self.read(start, start + BLOCK)) for start in range(0, self.size, BLOCK))
+
+
+def _version(stat: os.stat_result) -> tuple[int, int, int]:
+    return stat.st_size, stat.st_mtime_ns, stat.st_ino
+
+
+@lru_cache(min(256, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4))
+def _mapped(path: Path, version: tuple[int, int, int]) -> mmap.mmap | bytes:
+    """A map holds a descriptor, and a corpus may have thousands of files, so only the last used stay mapped."""
+    with path.open("rb") as file:
+        if _version(os.fstat(file.fileno())) != version:
+            raise StorageError(f"{path} changed while this run was reading it; restore it, or start the run again")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if version[0] else b""
 
 
 class Corpus:
@@ -87,19 +109,19 @@ class Corpus:
     def document_start(self, document: int) -> int:
         """The place of a document's first token; for the document after the last, the number of tokens."""
         sequence = int(self._boundaries.mapped[document])
-        if sequence == len(self._sizes.mapped):
-            return len(self.tokens.mapped)
-        return int(self._pointers.mapped[sequence]) // self.tokens.mapped.itemsize
+        if sequence == self._sizes.size:
+            return self.tokens.size
+        return int(self._pointers.mapped[sequence]) // self.tokens.dtype.itemsize
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """Each document's first token and the one after its last."""
         start, first, pointers = 0, 0, np.empty(0, np.int64)
-        sequences, width = len(self._sizes.mapped), self.tokens.mapped.itemsize
+        sequences, width = self._sizes.size, self.tokens.dtype.itemsize
         for offset, boundaries in self._boundaries.blocks():
             for sequence in boundaries[offset == 0 :].tolist():
                 if sequence >= first + len(pointers):
                     first, pointers = sequence, self._pointers.read(sequence, sequence + BLOCK)
-                stop = len(self.tokens.mapped) if sequence == sequences else int(pointers[sequence - first]) // width
+                stop = self.tokens.size if sequence == sequences else int(pointers[sequence - first]) // width
                 yield start, stop
                 start = stop
 
@@ -122,7 +144,7 @@ class Corpus:
         return _DTYPES[code], sequences, boundaries
 
     def _open_labels(self, path: Path) -> FileArray:
-        _expect_size(path, len(_LABELS_HEADER) + 4 * len(self.tokens.mapped), self._index.name)
+        _expect_size(path, len(_LABELS_HEADER) + 4 * self.tokens.size, self._index.name)
         with path.open("rb") as file:
             if file.read(len(_LABELS_HEADER)) != _LABELS_HEADER:
                 raise UsageError(f"{path} is not a labels file of version 1; write it again with `prepare`")
@@ -131,7 +153,7 @@ class Corpus:
     def _verify_sequences(self) -> None:
         offset = 0
         for (start, sizes), (_, pointers) in zip(self._sizes.blocks(), self._pointers.blocks()):
-            lengths = sizes.astype(np.int64) * self.tokens.mapped.itemsize
+            lengths = sizes.astype(np.int64) * self.tokens.dtype.itemsize
             ends = offset + np.cumsum(lengths)
             bad = np.flatnonzero((sizes < 0) | (pointers != ends - lengths))
             if bad.size:
@@ -143,7 +165,7 @@ class Corpus:
             offset = int(ends[-1])
 
     def _verify_boundaries(self) -> None:
-        sequences, previous = len(self._sizes.mapped), 0
+        sequences, previous = self._sizes.size, 0
         problem = self._damaged(f"its document index must rise from 0 to the number of sequences, {sequences}")
         for _, boundaries in self._boundaries.blocks():
             if boundaries[0] < previous or (boundaries[1:] < boundaries[:-1]).any():

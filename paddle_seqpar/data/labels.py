@@ -16,7 +16,8 @@ from ..config.schema import Config, load_config
 from ..config.types import brief
 from ..errors import UsageError
 from .cache import cache_root, cached
-from .readers import at_line, first_record, indexed_prefixes, is_json_lines, json_records, open_text, source_files
+from .files import DataFiles, Split
+from .readers import at, first_row, is_text_file, read_rows
 
 _SINGLE, _MULTI, _REGRESSION = "single_label_classification", "multi_label_classification", "regression"
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?")
@@ -36,16 +37,19 @@ def with_classifier(config: Config) -> Config:
         return config
     fields = config.hf_fields
     names = _given_names(fields)
-    paths = [path for path in config.train_dataset_path if path.exists()] or config.eval_dataset_path
-    files = [file for path in paths if not indexed_prefixes(path) for file in source_files(path)]
+    paths = [path for path in config.train_dataset_path if path.exists()]
+    split: Split = "train" if paths else "eval"
+    found = [DataFiles(config, path, split) for path in paths or config.eval_dataset_path]
+    files = [file for data in found if not data.indexed for file in data.files]
     settled = fields.get("problem_type") and "id2label" in config.model
-    if settled or not (files and has_label(first_record(files))):
+    if settled or not (files and has_label(first_row(files, config.encoding))):
         return config
 
     def write_survey(folder: Path) -> None:
-        (folder / "labels.json").write_text(json.dumps(_survey(files)))
+        (folder / "labels.json").write_text(json.dumps(_survey(files, config.encoding)))
 
-    with cached(cache_root(config), ["labels", [str(path.resolve()) for path in paths]], files, write_survey) as folder:
+    identity = ["labels", config.encoding, [data.identity for data in found]]
+    with cached(cache_root(config), identity, files, write_survey) as folder:
         seen = json.loads((folder / "labels.json").read_text())
     problem, count = _head(seen, fields.get("problem_type"), fields.get("num_labels") or len(names))
     if seen["names"] and not names:
@@ -74,29 +78,29 @@ def _head(seen: Mapping[str, Any], problem: str | None, count: int) -> tuple[str
     return problem, count or (1 if problem == _REGRESSION else int(np.clip(seen["highest"] + 1, 2, MAX_LABELS)))
 
 
-def _survey(files: Sequence[Path]) -> dict[str, Any]:
+def _survey(files: Sequence[Path], encoding: str) -> dict[str, Any]:
     names: dict[str, str] = {}
     lists, has_numbers, whole, highest, length = False, False, True, 0.0, 0
-    for path in filter(is_json_lines, files):
-        with open_text(path) as file:
-            for number, record in json_records(file):
-                with at_line(path, number):
-                    label = _label_of(record)
-                    values = _values(label)
-                    lists |= isinstance(label, list)
-                    length = length or len(values)
-                    for value in values:
-                        if isinstance(value, str):
-                            names.setdefault(value.casefold(), value)
-                        else:
-                            has_numbers, whole, highest = True, whole and value.is_integer(), max(highest, value)
-                    if names and has_numbers:
-                        raise UsageError(
-                            f"label is {brief(label)}, but labels must be all numbers or all names, and "
-                            f"{brief(next(iter(names.values())))} is no number"
-                        )
-                    if max(len(names), length) > MAX_LABELS:
-                        raise UsageError(f"the labels pass the limit of {MAX_LABELS:,} classes")
+    for place, record in read_rows(files, encoding):
+        if is_text_file(record):
+            continue
+        with at(place):
+            label = _label_of(record)
+            values = _values(label)
+            lists |= isinstance(label, list)
+            length = length or len(values)
+            for value in values:
+                if isinstance(value, str):
+                    names.setdefault(value.casefold(), value)
+                else:
+                    has_numbers, whole, highest = True, whole and value.is_integer(), max(highest, value)
+            if names and has_numbers:
+                raise UsageError(
+                    f"label is {brief(label)}, but labels must be all numbers or all names, and "
+                    f"{brief(next(iter(names.values())))} is no number"
+                )
+            if max(len(names), length) > MAX_LABELS:
+                raise UsageError(f"the labels pass the limit of {MAX_LABELS:,} classes")
     in_order = [names[name] for name in sorted(names)]
     return {"names": in_order, "lists": lists, "whole": whole, "highest": highest, "length": length}
 

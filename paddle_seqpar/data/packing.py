@@ -30,21 +30,20 @@ class Rows:
     """The rows that `write_rows` planned in `folder`."""
 
     def __init__(self, corpus: Corpus, folder: Path) -> None:
-        self._tokens = corpus.tokens.mapped
-        self._labels = (corpus.labels or corpus.tokens).mapped
-        self._spans = FileArray(folder / "spans", "<i8").mapped.reshape(-1, 2)
-        self._ends = FileArray(folder / "ends", "<i8").mapped
+        self._tokens, self._labels = corpus.tokens, corpus.labels or corpus.tokens
+        self._spans, self._ends = FileArray(folder / "spans", "<i8"), FileArray(folder / "ends", "<i8")
         self.counts = Counter[str](json.loads((folder / "counts.json").read_text()))
 
     def __len__(self) -> int:
-        return len(self._ends)
+        return self._ends.size
 
     def spans(self, row: int) -> list[Span]:
-        return self._spans[self._ends[row - 1] if row else 0 : self._ends[row]].tolist()
+        ends = self._ends.mapped
+        return self._spans.mapped.reshape(-1, 2)[ends[row - 1] if row else 0 : ends[row]].tolist()
 
     def pieces(self, row: int) -> list[Piece]:
-        spans = self.spans(row)
-        return [Piece(np.array(self._tokens[a:b], np.int64), np.array(self._labels[a:b], np.int64)) for a, b in spans]
+        tokens, labels = self._tokens.mapped, self._labels.mapped
+        return [Piece(np.array(tokens[a:b], np.int64), np.array(labels[a:b], np.int64)) for a, b in self.spans(row)]
 
 
 def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, frame: int, folder: Path) -> None:
@@ -52,7 +51,7 @@ def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, fram
 
     Each piece leaves room for `frame` tokens that the objective adds.
     """
-    counts = Counter[str]()
+    counts = Counter(shifted_labels=_shifted_labels(corpus, part))
     pieces = _cut(corpus, part, max_seq_len - frame, counts)
     rows = pack(pieces, max_seq_len, lambda span: _length(span) + frame) if packing else ([piece] for piece in pieces)
     write_plan(rows, counts, folder)
@@ -112,7 +111,7 @@ def _cut(corpus: Corpus, part: Span, max_seq_len: int, counts: Counter[str]) -> 
 def _documents_in(corpus: Corpus, part: Span) -> Iterator[Span]:
     first, last = part
     for start, stop in corpus.spans():
-        if start >= last and last < len(corpus.tokens.mapped):
+        if start >= last and last < corpus.tokens.size:
             return
         if stop > first or start >= first:  # the second is for empty documents, which are counted too
             yield max(start, first), min(stop, last)
@@ -122,6 +121,17 @@ def _has_own_labels(corpus: Corpus, start: int, stop: int) -> bool:
     blocks = ((first, min(first + BLOCK, stop)) for first in range(start, stop, BLOCK))
     labels = corpus.labels
     return labels is not None and any((labels.read(*block) != corpus.tokens.read(*block)).any() for block in blocks)
+
+
+def _shifted_labels(corpus: Corpus, part: Span) -> int:
+    """How many labels are the next token, if most are that differ from their own. Otherwise that is chance."""
+    differing = shifted = 0
+    for start in range(*part, BLOCK) if corpus.labels else ():
+        tokens = corpus.tokens.read(start, min(start + BLOCK + 1, part[1]))
+        labels = (corpus.labels or corpus.tokens).read(start, start + len(tokens) - 1)
+        differs = (labels != IGNORED_LABEL) & (labels != tokens[:-1])
+        differing, shifted = differing + int(differs.sum()), shifted + int((differs & (labels == tokens[1:])).sum())
+    return shifted if shifted >= max(2, differing / 2) else 0
 
 
 def _has_target(corpus: Corpus, start: int, stop: int) -> bool:

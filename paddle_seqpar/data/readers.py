@@ -1,142 +1,368 @@
-"""Finding data files, and reading text and JSON Lines a bounded part at a time."""
+"""Reading the rows of text, JSON, CSV and Parquet files, a bounded part at a time."""
 
 from __future__ import annotations
 
+import csv
+import io
+import itertools
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, BinaryIO
 
 from ..config.types import brief
 from ..errors import UsageError
-from .indexed import with_suffix
+from ..requirements import import_extra
+
+Row = dict[str, Any]
+Progress = Callable[[int, int], None]  # bytes read, and bytes in all
 
 MAX_LINE_CHARACTERS = 2**27
 TEXT_BLOCK = 1 << 16
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_UNREAD_SUFFIXES = (".csv", ".tsv", ".parquet", ".arrow", ".npy", ".npz", ".gz", ".zst", ".bz2", ".xz", ".zip")
+ROW_SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+CODE_SUFFIXES = (
+    *(".py", ".ipynb", ".sh", ".c", ".cc", ".cpp", ".cu", ".h", ".hpp", ".go", ".rs", ".java", ".js", ".ts"),
+    *(".yaml", ".yml", ".toml"),
+)
+_UNREAD_SUFFIXES = (".arrow", ".feather", ".npy", ".npz", ".pkl", ".pt", ".xls", ".xlsx", ".zip", ".tar", ".tgz", ".7z")
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_DECOMPRESSORS = {".gz": "gzip", ".gzip": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": _ZSTD, ".zstd": _ZSTD}
+
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # undecodable bytes arrive as these surrogates
+_NOT_BLANK = re.compile(r"[^\s\ufeff]|\Z")  # joined files keep their byte order marks
+_STARTS_AS_JSON = re.compile(r"""(\[\s*)?\{\s*["'][^\n]*["']\s*:""")
+_LIST_COLUMN = re.compile(r"labels?|messages|conversations?|history|tools|.*_(ids|masks?|lengths|lens)|cu_seqlens")
+_PARQUET_ROWS, _PARQUET_BYTES = 64, 1 << 20  # read at a time
 
 
-def indexed_prefixes(path: Path) -> list[Path]:
-    """The .bin/.idx pairs that `path` names: as either file, as their common prefix, or as a folder that has some."""
-    if path.is_dir():
-        return [file.with_suffix("") for file in _walk(path) if file.suffix == ".idx"]
-    if not path.is_file() and with_suffix(path, ".idx").exists():
-        return [path]
-    return [path.with_suffix("")] if path.suffix in (".bin", ".idx") else []
+def data_suffix(path: Path) -> str:
+    """The suffix that tells the format: .jsonl for a.JSONL.gz, and for the a.jsonl.txt that an editor may save."""
+    name = Path(path.name.lower())
+    name = name.with_suffix("") if name.suffix in _DECOMPRESSORS else name
+    return Path(name.stem).suffix if name.suffix == ".txt" and Path(name.stem).suffix in ROW_SUFFIXES else name.suffix
 
 
-def source_files(path: Path) -> list[Path]:
-    """The text and JSON Lines files that `path` names, in an order that is the same on every machine."""
-    if not path.exists():
-        raise UsageError(f"{path} does not exist; a relative path starts from the current folder, {Path.cwd()}")
-    files = _walk(path) if path.is_dir() else [path]
-    if not files:
-        raise UsageError(f"the folder {path} holds no data files")
-    for file in files:
-        if not file.is_file():
-            raise UsageError(f"{file} is not a regular file; save the data to one")
-        if file.suffix.lower() in _UNREAD_SUFFIXES:
-            raise UsageError(f"{file}: {file.suffix} files are not read; convert it to plain text or JSON Lines")
-    return files
+def read_rows(files: Sequence[Path], encoding: str, progress: Progress | None = None) -> Iterator[tuple[str, Row]]:
+    """Each row with its place, like "a.jsonl, line 3". Field names are in lower case.
+
+    A text file is one row, whose `text` is an iterator over its blocks. Use that up before taking the next row.
+    """
+    with _reading(files[0]):
+        ends = list(itertools.accumulate((path.stat().st_size for path in files), initial=0))
+
+    def report(start: int, file: BinaryIO) -> None:
+        if progress:
+            progress(start + file.tell(), ends[-1])
+
+    for path, start in zip(files, ends):
+        suffix = data_suffix(path)
+        if suffix in _UNREAD_SUFFIXES:
+            raise UsageError(f"{path}: {suffix} files are not read; convert it to text, JSON, CSV or Parquet")
+        with _reading(path):
+            file = path.open("rb")
+        with file:
+            advanced = partial(report, start, file)
+            if suffix == ".parquet":
+                yield from _parquet_rows(path, file, advanced)
+            else:
+                yield from _text_rows(_Text(path, file, encoding, advanced), suffix)
 
 
-def _walk(folder: Path) -> list[Path]:
-    files: list[Path] = []
-    for parent, folders, names in os.walk(folder, onerror=_unreadable, followlinks=True):
-        here = Path(parent).resolve()
-        folders[:] = [n for n in folders if not n.startswith(".") and not here.is_relative_to((here / n).resolve())]
-        files += (Path(parent, name) for name in names if not name.startswith("."))
-    return sorted(files)
+def first_row(files: Sequence[Path], encoding: str) -> Row:
+    """The fields that have a value in the first row that is no text file. They tell what kind of data this is."""
+    row = next((row for _, row in read_rows(files, encoding) if not is_text_file(row)), {})
+    return {name: value for name, value in row.items() if value not in (None, "")}
 
 
-def _unreadable(error: OSError) -> NoReturn:
-    raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
-
-
-def is_json_lines(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES
-
-
-def open_text(path: Path) -> TextIO:
-    """Drops a byte order mark and turns CRLF into LF."""
-    try:
-        return path.open(encoding="utf-8-sig", errors="surrogateescape")
-    except OSError as error:
-        _unreadable(error)
-
-
-def _check_text(text: str, path: str, line: int) -> None:
-    if found := _NOT_TEXT.search(text):
-        line += text.count("\n", 0, found.start())
-        byte = ord(found[0]) & 0xFF
-        raise UsageError(f"{path}, line {line}: byte 0x{byte:02x} is not UTF-8 text; save the file as UTF-8")
-
-
-def text_blocks(file: TextIO) -> Iterator[str]:
-    line = 1
-    while block := file.read(TEXT_BLOCK):
-        _check_text(block, file.name, line)
-        line += block.count("\n")
-        yield block
-
-
-def json_records(file: TextIO) -> Iterator[tuple[int, dict[str, Any]]]:
-    """The number and the object of each line that is not blank. Field names are in lower case."""
-    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
-        _check_text(line, file.name, number)
-        with at_line(file.name, number):
-            if len(line) > MAX_LINE_CHARACTERS:
-                raise UsageError(f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters; split the document")
-            line = line.lstrip("\ufeff").strip()  # joined files keep their byte order marks
-            record = _record(decoder, line) if line else None
-        if record is not None:
-            yield number, record
-
-
-def first_record(files: Sequence[Path]) -> dict[str, Any]:
-    """The first JSON line's fields that have a value. They tell what kind of data the files hold."""
-    for path in filter(is_json_lines, files):
-        with open_text(path) as file:
-            for _, record in json_records(file):
-                return {name: value for name, value in record.items() if value is not None}
-    return {}
+def is_text_file(row: Row) -> bool:
+    return isinstance(row.get("text"), Iterator)
 
 
 @contextmanager
-def at_line(path: str | Path, number: int) -> Iterator[None]:
-    """Says where in its file a mistake is."""
+def at(place: str) -> Iterator[None]:
+    """Says where a mistake is, unless the reader has said so."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{path}, line {number}: {error}") from None
-    except (UnicodeEncodeError, TypeError) as error:  # tokenizers 0.x raises the latter
-        raise UsageError(f"{path}, line {number}: the text is not valid Unicode: {error}") from None
+        raise UsageError(str(error) if str(error).startswith(place) else f"{place}: {error}") from None
 
 
-def _record(decoder: json.JSONDecoder, line: str) -> dict[str, Any]:
-    if not line.startswith("{") or line == "{":
-        raise UsageError(f"{brief(line)} is not a JSON object; write one whole object on each line, like {{...}}")
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        record = decoder.decode(line)
-    except json.JSONDecodeError as error:
-        near = brief(line[max(0, error.pos - 30) : error.pos + 30])
-        raise UsageError(f"not valid JSON at column {error.colno}, near {near}: {error.msg}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(str(error) if isinstance(error, ValueError) else "the JSON nests too deeply") from None
-    return _without_duplicates([(name.strip().lower(), value) for name, value in record.items()])
+        yield
+    except (UsageError, MemoryError):
+        raise
+    except Exception as error:  # each format's library has exception types of its own
+        if isinstance(error, OSError) and error.strerror:
+            raise UsageError(f"{error.filename or path} cannot be read: {error.strerror}") from None
+        raise UsageError(f"{path} is damaged, cut short, or not what its name says: {error}") from None
 
 
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
+class _Text:
+    """A file's checked text: decompressed, without a byte order mark, and with LF for CRLF."""
+
+    def __init__(self, path: Path, file: BinaryIO, encoding: str, advanced: Callable[[], None]) -> None:
+        if module := _DECOMPRESSORS.get(path.suffix.lower()):
+            file = import_extra(module, "zstd").open(file, "rb")
+        self.path, self._encoding, self._advanced = path, encoding, advanced
+        self._file, self._line = io.TextIOWrapper(file, encoding, errors="surrogateescape"), 1
+        first = self.read(1024)
+        self.start = first[_skip_blanks(first) :]
+        self._file.seek(0)
+        self._line = 1
+        if first.startswith("\ufeff"):
+            self._file.read(1)
+
+    def place(self, line: int) -> str:
+        return f"{self.path}, line {line}"
+
+    def read(self, size: int) -> str:
+        return self._checked(self._file.read, size)
+
+    def lines(self) -> Iterator[str]:
+        for number in itertools.count(1):
+            if not (line := self._checked(self._file.readline, MAX_LINE_CHARACTERS + 1)):
+                return
+            _check_size(len(line), self.place(number))
+            yield line
+
+    def _checked(self, read: Callable[[int], str], size: int) -> str:
+        with _reading(self.path):
+            try:
+                text = read(size)
+            except UnicodeError as error:  # UTF-16 has faults that no surrogate stands for
+                raise self._undecodable(str(self.path), f"it ({error})") from None
+        if found := _NOT_TEXT.search(text):
+            line = self._line + text.count("\n", 0, found.start())
+            raise self._undecodable(self.place(line), f"byte 0x{ord(found[0]) & 0xFF:02x}")
+        self._line += text.count("\n")
+        self._advanced()
+        return text
+
+    def _undecodable(self, place: str, what: str) -> UsageError:
+        return UsageError(
+            f"{place}: {what} is not {self._encoding.upper()} text; "
+            "set `encoding` to the file's, such as gbk or utf-16, or save the file as UTF-8"
+        )
+
+
+def _skip_blanks(text: str, start: int = 0) -> int:
+    found = _NOT_BLANK.search(text, start)
+    return found.start() if found else len(text)
+
+
+def _check_size(size: int, place: str) -> None:
+    if size > MAX_LINE_CHARACTERS:
+        raise UsageError(f"{place}: longer than the limit of {MAX_LINE_CHARACTERS:,} characters; split the document")
+
+
+def _text_rows(text: _Text, suffix: str) -> Iterator[tuple[str, Row]]:
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(text, "," if suffix == ".csv" else "\t")
+    if suffix in _JSON_SUFFIXES or (suffix not in CODE_SUFFIXES and _STARTS_AS_JSON.match(text.start)):
+        return _JsonStream(text).rows() if re.match(r"\[|\{\s*\n", text.start) else _json_lines(text)
+    return iter([(str(text.path), {"text": iter(partial(text.read, TEXT_BLOCK), "")})])
+
+
+def _row(fields: Iterable[tuple[str, Any]]) -> Row:
+    return _without_duplicates([(name.strip().lower(), value) for name, value in fields])
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> Row:
+    fields: Row = {}
     for name, value in pairs:
         if name in fields:
             raise UsageError(f"duplicate field {brief(name)}; keep only one")
         fields[name] = value
     return fields
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_without_duplicates, strict=False)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError) as error:
+        raise _json_fault(error) from None
+
+
+def _json_fault(error: Exception) -> UsageError:
+    if isinstance(error, json.JSONDecodeError):
+        return UsageError(
+            f"not valid JSON near {brief(error.doc[max(0, error.pos - 30) : error.pos + 30])}: {error.msg}"
+        )
+    return UsageError("the JSON nests too deeply" if isinstance(error, RecursionError) else str(error))
+
+
+def _json_lines(text: _Text) -> Iterator[tuple[str, Row]]:
+    for number, line in enumerate(text.lines(), 1):
+        if line := line[_skip_blanks(line) :].rstrip():
+            with at(place := text.place(number)):
+                if not line.startswith("{") or line == "{":
+                    raise UsageError(f"{brief(line)} is not a JSON object; write one whole object on each line")
+                row = _row(parse_json(line).items())
+            yield place, row
+
+
+class _JsonStream:
+    """The objects of a JSON array, or indented objects that follow one another. It holds about one at a time."""
+
+    def __init__(self, text: _Text) -> None:
+        self._text, self._held, self._at, self._line = text, "", 0, 1
+
+    def rows(self) -> Iterator[tuple[str, Row]]:
+        in_array = self._take("[")
+        for number in itertools.count(1):
+            if self._peek() == ("]" if in_array else ""):
+                break
+            place = f"{self._text.place(self._line)}, row {number}"
+            yield place, self._object(place)
+            if in_array and self._peek() != "]" and not self._take(","):
+                raise self._unexpected("`,` or `]`")
+        if self._take("]") and self._peek():
+            raise self._unexpected("the end of the file after its array")
+
+    def _object(self, place: str) -> Row:
+        if self._peek() != "{":
+            raise self._unexpected("a JSON object")
+        while True:
+            try:
+                value, end = _JSON.raw_decode(self._held, self._at)
+                break
+            except json.JSONDecodeError as error:
+                # A fault in the last few characters, or an open string, may only be where the held text ends.
+                if error.msg.startswith("Unterminated") or len(self._held) - error.pos < 16:
+                    _check_size(len(self._held) - self._at, place)
+                    if self._hold_more():
+                        continue
+                self._advance(error.pos)
+                raise UsageError(f"{self._text.place(self._line)}: {_json_fault(error)}") from None
+            except (ValueError, RecursionError) as error:
+                raise UsageError(f"{place}: {_json_fault(error)}") from None
+        _check_size(end - self._at, place)
+        self._advance(end)
+        with at(place):
+            return _row(value.items())
+
+    def _peek(self) -> str:
+        """The next character that is not blank; at the end, none."""
+        self._advance(_skip_blanks(self._held, self._at))
+        while self._at == len(self._held) and self._hold_more():
+            self._advance(_skip_blanks(self._held))
+        return self._held[self._at : self._at + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._peek() == character
+        self._at += found
+        return found
+
+    def _advance(self, to: int) -> None:
+        self._line += self._held.count("\n", self._at, to)
+        self._at = to
+
+    def _hold_more(self) -> bool:
+        """Doubles what is held, so that a long object is parsed only a few times."""
+        held = len(self._held) - self._at
+        if more := self._text.read(max(TEXT_BLOCK, min(held, MAX_LINE_CHARACTERS - held))):
+            self._held, self._at = self._held[self._at :] + more, 0
+        return bool(more)
+
+    def _unexpected(self, wanted: str) -> UsageError:
+        found = brief(self._held[self._at : self._at + 30]) if self._peek() else "that the file is cut short"
+        return UsageError(f"{self._text.place(self._line)}: expected {wanted}, but found {found}")
+
+
+def _table_rows(text: _Text, separator: str) -> Iterator[tuple[str, Row]]:
+    """The first line names the columns, and so shows the separator. Excel may state it on a line before, as `sep=;`."""
+    stated = re.match(r"sep=(.)\n", text.start)
+    header = text.start.partition("\n")[0]
+    separator = stated[1] if stated else next((each for each in separator + "\t;," if each in header), separator)
+    lines = itertools.islice(_table_lines(text, separator), bool(stated), None)
+    _, names = next(lines, ("", []))
+    for place, cells in lines:
+        with at(place):
+            if (len(cells) < len(names) and names[len(cells)]) or any(cells[len(names) :]):
+                raise UsageError(
+                    f"it has {len(cells)} cells, but the first line names the columns {brief(names)}; start the file "
+                    f"with the columns' names, and put each cell that holds {separator!r} or a line break in quotes"
+                )
+            # A spreadsheet's empty columns and pandas' index have no name.
+            named = [(name.strip() or f"column {n}", cell) for n, (name, cell) in enumerate(zip(names, cells), 1)]
+            row = _with_lists(_row(named))
+        if [cell.lstrip("\ufeff") for cell in cells] != names:  # joined files repeat their first line
+            yield place, row
+
+
+def _table_lines(text: _Text, separator: str) -> Iterator[tuple[str, list[str]]]:
+    """The cells of each row that is not blank. A quoted cell may hold line breaks."""
+    size = 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        for line in text.lines():
+            _check_size(size := size + len(line), place)
+            yield line
+
+    reader = csv.reader(lines(), delimiter=separator, strict=True)
+    while True:
+        size, place = 0, text.place(reader.line_num + 1)
+        usual = csv.field_size_limit(MAX_LINE_CHARACTERS)  # the whole process shares this setting
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            raise UsageError(
+                f'{place}: {brief(str(error))}; a cell that starts with " must end with one, and double each inside'
+            ) from None
+        finally:
+            csv.field_size_limit(usual)
+        if cells is None:
+            return
+        if any(map(str.strip, cells)):
+            yield place, cells
+
+
+def _with_lists(row: Row) -> Row:
+    """A table's cell holds a list as JSON. An answer that only looks like a list stays text."""
+    for name in filter(_LIST_COLUMN.fullmatch, row):
+        if row[name].lstrip().startswith("["):
+            with at(f"{name} must hold its list as JSON"):
+                row[name] = parse_json(row[name])
+    for pair, start in ((("src", "tgt"), r'\s*\[\s*"'), (("prompt", "completion"), r'\s*\[\s*\{\s*"(role|content)"')):
+        if all(re.match(start, row.get(name, "")) for name in pair):
+            row |= {name: parse_json(row[name]) for name in pair}
+    return row
+
+
+def _parquet_rows(path: Path, file: BinaryIO, advanced: Callable[[], None]) -> Iterator[tuple[str, Row]]:
+    parquet = import_extra("pyarrow.parquet", "parquet")
+    with _reading(path):
+        table = parquet.ParquetFile(file, buffer_size=_PARQUET_BYTES, pre_buffer=False)
+        number = 0
+        for group in range(table.num_row_groups):
+            about = table.metadata.row_group(group)
+            rows = min(_PARQUET_ROWS, 1 + about.num_rows * _PARQUET_BYTES // (1 + about.total_byte_size))
+            for batch in table.iter_batches(rows, [group], use_threads=False):
+                for index in range(len(batch) if batch.nbytes > MAX_LINE_CHARACTERS else 0):
+                    _check_size(batch.slice(index, 1).nbytes, f"{path}, row {number + index + 1}")
+                for values in zip(*(column.to_pylist() for column in batch.columns)):
+                    with at(place := f"{path}, row {(number := number + 1)}"):
+                        row = _row(zip(batch.schema.names, map(_without_nulls, values)))
+                    yield place, row
+                advanced()
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object every field that any other in its column has."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value

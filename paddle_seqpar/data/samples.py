@@ -2,38 +2,22 @@
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import Literal
 
 from ..config.schema import Config
 from ..errors import UsageError
 from ..planning.seeds import derive_seed
-from .documents import Progress
+from .files import DataFiles, Split
 from .labels import with_classifier
 from .objectives import Objective, Sample, choose_objective, next_token_sample
-from .order import shuffled
-from .packing import Piece, Rows
-from .sources import open_rows
+from .readers import Progress
+from .sources import Source, locate
 
-
-class _Source:
-    """The rows of one data path, numbered through its corpora."""
-
-    def __init__(self, parts: list[Rows]) -> None:
-        self._parts = parts
-        self._starts = list(itertools.accumulate(map(len, parts), initial=0))
-        self.counts = sum((part.counts for part in parts), Counter[str]())
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def pieces(self, row: int) -> list[Piece]:
-        part, row = _locate(self._starts, row)
-        return self._parts[part].pieces(row)
+_SHUFFLE_ROUNDS = 6
+_SHARE_TOLERANCE = 0.01  # relative
 
 
 class Samples:
@@ -44,11 +28,18 @@ class Samples:
     """
 
     def __init__(
-        self, sources: list[_Source], weights: Sequence[float], seed: int, objective: Objective = next_token_sample
+        self, sources: list[Source], weights: Sequence[float], seed: int, objective: Objective = next_token_sample
     ) -> None:
-        self._sources, self._blended, self._seed, self.objective = sources, bool(weights), seed, objective
+        self._sources, self._weights, self._seed, self.objective = sources, weights, seed, objective
         total, weights = sum(map(len, sources)), weights or [len(source) for source in sources]
-        self._starts = [round(total * edge / sum(weights)) for edge in itertools.accumulate(weights, initial=0.0)]
+        whole = sum(weights)
+        self._starts = [round(total * edge / whole) for edge in itertools.accumulate(weights, initial=0.0)]
+        self.first_shares = [stop - start for start, stop in itertools.pairwise(self._starts)]
+        self._shares_are_fixed = all(
+            abs(share * whole / (total * weight) - 1) <= _SHARE_TOLERANCE
+            for share, weight in zip(self.first_shares, weights)
+        )
+        self._epoch = 0, self._starts, [0] * len(sources)
         self.counts = sum((source.counts for source in sources), Counter[str]())
 
     def __len__(self) -> int:
@@ -58,27 +49,55 @@ class Samples:
         return self.draw(range(len(self))[index], epoch=0)
 
     def draw(self, index: int, epoch: int) -> Sample:
-        number, row = _locate(self._starts, index)
+        if self._epoch[0] != epoch:
+            before, after = self._drawn_before(epoch), self._drawn_before(epoch + 1)
+            self._epoch = epoch, list(itertools.accumulate((b - a for a, b in zip(before, after)), initial=0)), before
+        _, starts, before = self._epoch
+        number, row = locate(starts, index)
         source = self._sources[number]
-        if self._blended:
-            lap, row = divmod(epoch * (self._starts[number + 1] - self._starts[number]) + row, len(source))
+        if self._weights:
+            lap, row = divmod(before[number] + row, len(source))
             row = shuffled(row, len(source), self._seed, "blend", number, lap)
         return self.objective(source.pieces(row), derive_seed(self._seed, "sample", epoch, index))
 
+    def _drawn_before(self, epoch: int) -> list[int]:
+        """How many sequences each source gives in all earlier epochs.
 
-def _locate(starts: list[int], index: int) -> tuple[int, int]:
-    """Which of the ranges that begin at `starts` holds `index`, and where."""
-    number = bisect.bisect_right(starts, index) - 1
-    return number, index - starts[number]
+        Where whole sequences cannot meet the weights in one epoch, the later epochs are rounded together.
+        """
+        if self._shares_are_fixed or not epoch:
+            return [epoch * share for share in self.first_shares]
+        drawn, left = [], (epoch - 1) * len(self)
+        weights_left = list(itertools.accumulate(reversed(self._weights)))[::-1]
+        for first_share, weight, weight_left in zip(self.first_shares, self._weights, weights_left):
+            share = round(left * (weight / weight_left))
+            drawn.append(first_share + share)
+            left -= share
+        return drawn
 
 
-def open_samples(
-    config: Config, split: Literal["train", "eval"], *, progress: Progress | None = None, report: bool = True
-) -> Samples:
+def shuffled(index: int, count: int, *key: int | str) -> int:
+    """Where the permutation of range(count) that `key` picks sends `index`. It is computed, not stored.
+
+    A Feistel network permutes the next power of four, and is applied again until the result is below `count`.
+    """
+    half = max(2, ((count - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(_SHUFFLE_ROUNDS):
+            left, right = right, (left + (derive_seed(*key, turn, right) >> 1)) & mask
+        index = left << half | right
+        if index < count:
+            return index
+
+
+def open_samples(config: Config, split: Split, *, progress: Progress | None = None, report: bool = True) -> Samples:
     """The samples of a split. Its files are checked whole, and tokenized once for all ranks and later runs."""
     config = with_classifier(config)
     weights = config.train_dataset_prob if split == "train" else ()
-    if split == "train" or (config.has_eval_data and not config.eval_dataset_path):
+    role: Split = "train" if config.has_eval_data and not config.eval_dataset_path else split
+    if role == "train":
         config.require(split, "train_dataset_path")
         paths, share = config.train_dataset_path, int(split == "eval") if config.split else None
         if config.train_dataset_prob:
@@ -87,22 +106,41 @@ def open_samples(
     else:
         config.require(split, "eval_dataset_path")
         paths, share = config.eval_dataset_path, None
-    sources = [_Source(open_rows(config, path, share, progress)) for path in paths]
+    sources = [Source(config, DataFiles(config, path, role), share, progress) for path in paths]
     for path, source in zip(paths, sources):
         if not len(source):
             raise UsageError(
                 f"{path} gives nothing to {'train' if split == 'train' else 'evaluate'} on: "
-                f"{'; '.join([_summary(source.counts, 0), *_losses(source.counts, config.max_seq_len)])}"
+                f"{'; '.join([_summary(source.counts, 0), *_warnings(source.counts, config.max_seq_len)])}"
             )
     samples = Samples(sources, weights, config.seed, choose_objective(config))
     for source in sources:  # so that a tokenizer that lacks something is refused now
         samples.objective(source.pieces(0), 0)
     if report:
         log = logging.getLogger("paddle_seqpar")
+        if role == split:  # a share of the training data has been reported with it
+            report_reading(split, [each.data for each in sources], sum((each.warnings for each in sources), Counter()))
         log.info(f"{split} data: {_summary(samples.counts, len(samples))}")
-        for loss in _losses(samples.counts, config.max_seq_len):
-            log.warning(f"{split} data: {loss}")
+        warnings = _warnings(samples.counts, config.max_seq_len)
+        if split == "train":
+            unweighted = (path for path in config.train_dataset_path if path not in paths)
+            warnings += [f"{path} is not read, since its train_dataset_prob is 0" for path in unweighted]
+            undrawn = (path for path, count in zip(paths, samples.first_shares) if not count)
+            warnings += [f"the weight of {path} gives it no sequence before a later epoch" for path in undrawn]
+        for warning in warnings:
+            log.warning(f"{split} data: {warning}")
     return samples
+
+
+def report_reading(split: Split, found: Sequence[DataFiles], warnings: Counter[str]) -> None:
+    """Logs which files were read and which were not, and what was not read in them."""
+    log = logging.getLogger("paddle_seqpar")
+    for data in found:
+        log.info(f"{split} data: read {data}")
+        for skipped in data.skipped:
+            log.warning(f"{split} data: not read from {data.path}: {skipped}")
+    for warning, rows in warnings.items():
+        log.warning(f"{split} data: {warning} ({_counted(rows, 'row')})")
 
 
 def _summary(counts: Counter[str], rows: int) -> str:
@@ -111,19 +149,24 @@ def _summary(counts: Counter[str], rows: int) -> str:
     return f"{documents}{cut}, {tokens}, {_counted(rows, 'sequence')}"
 
 
-def _losses(counts: Counter[str], max_seq_len: int) -> list[str]:
-    losses = []
+def _warnings(counts: Counter[str], max_seq_len: int) -> list[str]:
+    warnings = []
     if counts["truncated_documents"]:
-        losses.append(
+        warnings.append(
             f"{_counted(counts['truncated_documents'], 'labelled document')} truncated to max_seq_len {max_seq_len}, "
             f"losing {_counted(counts['truncated_tokens'], 'token')}"
         )
     if counts["dropped_pieces"]:
-        losses.append(
+        warnings.append(
             f"documents or windows dropped for having no label after their first token: {counts['dropped_pieces']:,}, "
             f"with {_counted(counts['dropped_tokens'], 'token')}"
         )
-    return losses
+    if counts["shifted_labels"]:
+        warnings.append(
+            "Each label is already the next token, as PaddleNLP's loaders make them, and would be shifted again. "
+            f"Give labels that line up with input_ids ({_counted(counts['shifted_labels'], 'label')})"
+        )
+    return warnings
 
 
 def _counted(count: int, noun: str) -> str:

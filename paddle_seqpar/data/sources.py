@@ -1,111 +1,134 @@
-"""From one data path to its rows: tokenized if need be, checked whole, split and packed."""
+"""From one data path to its sequences: tokenized if need be, checked whole, split and packed."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
-from collections.abc import Sequence
-from functools import partial
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 from ..config.schema import Config
 from ..errors import UsageError
 from .cache import cache_root, cached
-from .documents import Progress, write_corpus
+from .documents import DocumentWriter, restores_text
 from .examples import ExampleRows, ExampleWriter, example_count, write_example_rows
+from .files import DataFiles
 from .indexed import Corpus
-from .packing import Rows, Span, write_rows
-from .readers import first_record, indexed_prefixes, source_files
-from .tokenizer import load_tokenizer
+from .packing import Piece, Rows, Span, write_rows
+from .readers import Progress, first_row
+from .tokenizer import Tokenizer, load_tokenizer
 
 
-def vocabulary_size(config: Config) -> int:
-    return config.architecture.vocab_size if config.has_model else load_tokenizer(config).vocab_size
+class Source:
+    """The rows of one data path, numbered through its corpora: all of them, or those of one share of `config.split`."""
+
+    def __init__(self, config: Config, data: DataFiles, share: int | None, progress: Progress | None) -> None:
+        self._config, self.data, self._share, self._progress = config, data, share, progress
+        self._root, self._model = cache_root(config), config.architecture if config.has_model else None
+        self._restores_text = restores_text(config)
+        self.warnings = Counter[str]()  # each with the number of rows that it holds for
+        if data.indexed:
+            self._parts = [self._planned(self._verified(Corpus(index.with_suffix("")))) for index in data.files]
+        else:
+            self._parts = [self._example_rows() if self._holds_examples() else self._document_rows()]
+        self._starts = list(itertools.accumulate(map(len, self._parts), initial=0))
+        self.counts = sum((part.counts for part in self._parts), Counter[str]())
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def pieces(self, row: int) -> list[Piece]:
+        part, row = locate(self._starts, row)
+        return self._parts[part].pieces(row)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._config)
+
+    @cached_property
+    def _frame(self) -> int:
+        """How many tokens the objective may put around a piece."""
+        if not (self._model and self._restores_text):
+            return 0
+        parts, limit = 1 if self._model.encoder_layers else 2, self._config.max_seq_len
+        frame = len(self._tokenizer.prefix_ids) + parts * len(self._tokenizer.suffix_ids)
+        if limit < frame + 2:
+            raise UsageError(f"max_seq_len is {limit}, but with special tokens must be at least {frame + 2}")
+        return frame
+
+    def _holds_examples(self) -> bool:
+        if not (self._model and self._restores_text):
+            return False
+        if self._model.encoder_layers:
+            return bool(first_row(self.data.files, self._config.encoding).keys() & {"source", "target"})
+        return bool(self._model.num_labels)
+
+    @contextmanager
+    def _tokenized(self, identity: list[object], write: Callable[..., Counter[str]]) -> Iterator[Path]:
+        """The cache's folder with the corpus. Its warnings are kept with it, so that every run gives them."""
+
+        def build(folder: Path) -> None:
+            warnings = write(self.data.files, folder / "corpus", self._progress)
+            (folder / "warnings.json").write_text(json.dumps(warnings))
+
+        with cached(
+            self._root, [*self.data.identity, self._config.encoding, identity], self.data.files, build
+        ) as folder:
+            self.warnings.update(json.loads((folder / "warnings.json").read_text()))
+            yield folder
+
+    def _document_rows(self) -> Rows:
+        writer = DocumentWriter(self._config, self._tokenizer)
+        with self._tokenized(["tokens", *writer.identity], writer.write) as folder:
+            return self._planned(Corpus(folder / "corpus"))
+
+    def _example_rows(self) -> Rows:
+        config, writer = self._config, ExampleWriter(self._config, self._tokenizer)
+        with self._tokenized(["examples", self._frame, *writer.identity], writer.write) as examples:
+            part = (0, example_count(examples))
+            if self._share is not None:
+                edges = [round(edge * part[1]) for edge in _edges(config.split)]
+                part = edges[self._share], edges[self._share + 1]
+            plan = partial(write_example_rows, examples, part, config.max_seq_len, config.packing)
+            identity = ["example rows", examples.name, part, config.packing]
+            with cached(self._root, identity, [examples / "sizes"], plan) as folder:
+                return ExampleRows(examples, writer.labels, folder)
+
+    def _verified(self, corpus: Corpus) -> Corpus:
+        vocab_size = (self._model or self._tokenizer).vocab_size
+        identity = ["verified", str(corpus.files[0].resolve()), vocab_size]
+        with cached(self._root, identity, corpus.files, lambda _: corpus.verify(vocab_size)):
+            return corpus
+
+    def _planned(self, corpus: Corpus) -> Rows:
+        config, share = self._config, self._share
+        if self._model and self._restores_text and (corpus.labels is not None or self._model.num_labels):
+            raise UsageError(
+                f"{corpus.files[0]} serves BERT and T5 only for pre-training, and only without a .labels file; "
+                "to fine-tune, give rows with text and label, or with source and target"
+            )
+        part = (0, corpus.tokens.size) if share is None else _split_part(corpus, config.split, share)
+        settings = part, config.max_seq_len, config.packing, self._frame
+        identity = ["rows", str(corpus.files[0].resolve()), *settings]
+        with cached(self._root, identity, corpus.files, partial(write_rows, corpus, *settings)) as folder:
+            return Rows(corpus, folder)
 
 
-def refused_fields(config: Config) -> list[str]:
-    """What BERT's and T5's pre-training has no use for."""
-    return ["label", "labels", "messages", "target"] if _restores_text(config) else []
-
-
-def _restores_text(config: Config) -> bool:
-    return config.has_model and not config.architecture.is_language_model
-
-
-def open_rows(config: Config, path: Path, share: int | None, progress: Progress | None) -> list[Rows]:
-    """The rows of each corpus at `path`: all of them, or those of one share of `config.split`."""
-    root, vocab_size = cache_root(config), vocabulary_size(config)
-    if prefixes := indexed_prefixes(path):
-        return [_planned(config, _verified(root, Corpus(prefix), vocab_size), share) for prefix in prefixes]
-    files, tokenizer = source_files(path), load_tokenizer(config)
-    if _holds_examples(config, files):
-        return [_example_rows(config, path, files, share, progress)]
-    identity = ["tokens", str(path.resolve()), path.name, tokenizer.fingerprint, tokenizer.chat_template, vocab_size]
-    identity += refused_fields(config)
-
-    def tokenize(folder: Path) -> None:
-        write_corpus(files, folder / "corpus", tokenizer, vocab_size, progress, refused_fields(config))
-
-    with cached(root, identity, files, tokenize) as folder:
-        return [_planned(config, Corpus(folder / "corpus"), share)]
-
-
-def _holds_examples(config: Config, files: Sequence[Path]) -> bool:
-    if not _restores_text(config):
-        return False
-    model = config.architecture
-    return bool(model.num_labels or (model.encoder_layers and first_record(files).keys() & {"source", "target"}))
-
-
-def _frame(config: Config) -> int:
-    """How many tokens the objective may put around a piece."""
-    if not _restores_text(config):
-        return 0
-    tokenizer, parts = load_tokenizer(config), 1 if config.architecture.encoder_layers else 2
-    frame = len(tokenizer.prefix_ids) + parts * len(tokenizer.suffix_ids)
-    if config.max_seq_len < frame + 2:
-        raise UsageError(f"max_seq_len is {config.max_seq_len}, but with special tokens must be at least {frame + 2}")
-    return frame
-
-
-def _example_rows(config: Config, path: Path, files: list[Path], share: int | None, progress: Progress | None) -> Rows:
-    _frame(config)
-    root, writer = cache_root(config), ExampleWriter(config, load_tokenizer(config))
-    identity = ["examples", str(path.resolve()), path.name, *writer.identity]
-    with cached(root, identity, files, lambda folder: writer.write(files, folder, progress)) as examples:
-        part = (0, example_count(examples))
-        if share is not None:
-            edges = [round(edge * part[1]) for edge in _edges(config.split)]
-            part = edges[share], edges[share + 1]
-        plan = partial(write_example_rows, examples, part, config.max_seq_len, config.packing)
-        with cached(root, ["example rows", identity, part, config.packing], [examples / "sizes"], plan) as folder:
-            return ExampleRows(examples, writer.labels, folder)
+def locate(starts: list[int], index: int) -> tuple[int, int]:
+    """Which of the ranges that begin at `starts` holds `index`, and where."""
+    number = bisect.bisect_right(starts, index) - 1
+    return number, index - starts[number]
 
 
 def _edges(shares: Sequence[float]) -> list[float]:
     return [edge / sum(shares) for edge in itertools.accumulate(shares, initial=0.0)]
 
 
-def _verified(root: Path, corpus: Corpus, vocab_size: int) -> Corpus:
-    identity = ["verified", str(corpus.files[0].resolve()), vocab_size]
-    with cached(root, identity, corpus.files, lambda _: corpus.verify(vocab_size)):
-        return corpus
-
-
-def _planned(config: Config, corpus: Corpus, share: int | None) -> Rows:
-    if _restores_text(config) and (corpus.labels is not None or config.architecture.num_labels):
-        raise UsageError(
-            f"{corpus.files[0]} serves BERT and T5 only for pre-training, and only without a .labels file; "
-            "to fine-tune, give JSON Lines with text and label, or with source and target"
-        )
-    frame = _frame(config)
-    part = (0, len(corpus.tokens.mapped)) if share is None else split_part(corpus, config.split, share)
-    identity = ["rows", str(corpus.files[0].resolve()), config.split, share, config.max_seq_len, config.packing]
-    plan = partial(write_rows, corpus, part, config.max_seq_len, config.packing, frame)
-    with cached(cache_root(config), [*identity, frame], corpus.files, plan) as folder:
-        return Rows(corpus, folder)
-
-
-def split_part(corpus: Corpus, shares: Sequence[float], share: int) -> Span:
+def _split_part(corpus: Corpus, shares: Sequence[float], share: int) -> Span:
     """Consecutive documents in proportion to `shares`; consecutive tokens, if the documents are too few for that."""
     edges = _edges(shares)
     documents = [round(edge * corpus.documents) for edge in edges]
@@ -116,5 +139,4 @@ def split_part(corpus: Corpus, shares: Sequence[float], share: int) -> Span:
             f"split leaves a share of the {corpus.documents} labelled documents empty; "
             "raise that share, or give eval_dataset_path instead"
         )
-    tokens = len(corpus.tokens.mapped)
-    return round(edges[share] * tokens), round(edges[share + 1] * tokens)
+    return round(edges[share] * corpus.tokens.size), round(edges[share + 1] * corpus.tokens.size)

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_seqpar.data import StepBatches, open_samples
-from paddle_seqpar.data.order import shuffled
 from paddle_seqpar.data.packing import pack
+from paddle_seqpar.data.samples import shuffled
 
 from .helpers import config_for, documents, write
 
@@ -89,6 +89,30 @@ def test_a_blend_keeps_its_weights_and_reaches_all_of_a_large_source(tmp_path):
     config = config_for(paths, train_dataset_prob=[1, 3], packing=False, per_device_train_batch_size=40)
     seen = Counter(n for epoch in steps(config, 1, 3) for n in epoch)
     assert seen == dict.fromkeys(range(30), 1) | dict.fromkeys(range(100, 110), 9)
+
+
+@pytest.mark.parametrize("weights", [[0.97, 0.03], [1, 1], [0.01, 0.9, 0.001, 0.089]])
+def test_weights_too_fine_for_one_epoch_hold_over_many(tmp_path, weights):
+    sizes = [9 - 2 * (len(weights) - 1), *[2] * (len(weights) - 1)]
+    paths = [numbered(tmp_path / f"{n}.jsonl", range(10 * n, 10 * n + size)) for n, size in enumerate(sizes)]
+    samples = open_samples(config_for(paths, train_dataset_prob=weights, packing=False), "train")
+    drawn = [samples.draw(index, epoch)["input_ids"][0] for epoch in range(200) for index in range(9)]
+    for source, weight in enumerate(weights):
+        counts = [drawn.count(10 * source + n) for n in range(sizes[source])]
+        assert abs(sum(counts) - 1800 * weight / sum(weights)) < 2 and max(counts) - min(counts) <= 1
+    assert samples.draw(8, 77)["input_ids"][0] == drawn[77 * 9 + 8]
+
+
+def test_a_blend_keeps_the_order_that_earlier_checkpoints_were_saved_in(tmp_path):
+    """The numbers are what version 0.1.0 draws: in any first epoch, and always where rounding costs under 1%."""
+
+    def drawn(sizes, weights, epoch):
+        paths = [numbered(tmp_path / f"{n}.jsonl", range(100 * n, 100 * n + size)) for n, size in enumerate(sizes)]
+        samples = open_samples(config_for(paths, train_dataset_prob=weights, packing=False), "train")
+        return [samples.draw(index, epoch)["input_ids"][0] for index in range(0, len(samples), len(samples) // 7)]
+
+    assert drawn([3, 2, 2], [1, 1, 1], 0) == [0, 2, 100, 101, 100, 200, 201]
+    assert drawn([100, 51], [2, 1], 5) == [5, 20, 2, 45, 75, 148, 113, 103]
 
 
 @pytest.mark.parametrize("split, train, held_out", [("8,1,1", range(16), [16, 17]), ([3, 1], range(15), range(15, 20))])

@@ -1,4 +1,7 @@
+import os
+import resource
 import struct
+from functools import lru_cache
 
 import numpy as np
 import pytest
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 
 from paddle_seqpar.data import indexed, open_samples
 from paddle_seqpar.data.indexed import Corpus, CorpusWriter
-from paddle_seqpar.errors import UsageError
+from paddle_seqpar.errors import StorageError, UsageError
 
 from .helpers import config_for, documents
 
@@ -79,6 +82,23 @@ def test_an_id_outside_the_vocabulary_is_reported_with_its_document(tmp_path):
     assert documents(config_for(prefix)) == [[1, 2, 3], [4, 5, 6, 7], [8, 9]]
     with pytest.raises(UsageError, match=r"a\.bin, document 3: id 7 is outside the vocabulary of 7"):
         open_samples(config_for(prefix, vocab_size=7), "train")
+
+
+@pytest.mark.parametrize("count, limit", [(60, 4), pytest.param(5000, 256, marks=pytest.mark.slow)])
+def test_more_corpora_than_a_process_may_hold_open(tmp_path, monkeypatch, count, limit):
+    monkeypatch.setattr(indexed, "_mapped", lru_cache(limit)(indexed._mapped.__wrapped__))
+    for number in range(count):
+        megatron_files(tmp_path / f"{number:04}", [[[number, 1]]], 4)
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/proc/self/fd"))) + limit + 30, usual[1]))
+    try:
+        samples = open_samples(config_for(tmp_path, vocab_size=count), "train")
+        assert [sample["input_ids"][0] for sample in samples] == list(range(count))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+    megatron_files(tmp_path / "0000", [[[7, 7, 7]]], 4)
+    with pytest.raises(StorageError, match=r"0000\.bin changed while this run was reading it"):
+        samples[0]
 
 
 @pytest.mark.parametrize("vocab_size, code", [(65536, 8), (65537, 4)])

@@ -1,11 +1,21 @@
+import bz2
+import csv
+import gzip
+import importlib
+import io
+import json
 import logging
+import lzma
 import os
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
-from paddle_seqpar.data import open_samples, readers, sources
+from paddle_seqpar.data import open_samples, readers
+from paddle_seqpar.data.documents import DocumentWriter
 from paddle_seqpar.errors import UsageError
 
 from .helpers import config_for, documents, write
@@ -42,12 +52,112 @@ def test_files_as_people_save_them_equal_clean_ones(tmp_path, name, clean, messy
     assert documents(config_for(write(tmp_path / f"my {name}", messy))) == expected
 
 
-def test_a_folder_is_read_in_name_order_without_hidden_files(tmp_path):
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a/loop").symlink_to(tmp_path)
-    for name, content in {"b.md": "bb", "a/z.jsonl": [{"text": "aa"}], ".DS_Store": b"\0\xff", "c.txt": ""}.items():
-        write(tmp_path / name, content)
-    assert documents(config_for(tmp_path)) == [[97, 97, 256], [98, 98, 256]]
+ROWS = [
+    {"text": 'A "quoted", line;\n\t第二行 [1] \\ }]'},
+    {"text": "[1, 2]"},
+    {"input_ids": [5, 6, 7], "labels": [-100, 6, 7]},
+    {"messages": [{"role": "user", "content": "Hi", "name": "a"}, {"role": "assistant", "content": "你好"}]},
+    {"src": ["a", "b"], "tgt": ["c", "d"]},
+    {"src": "List two", "tgt": '["a", "b"]'},
+]
+COLUMNS = list({name: None for row in ROWS for name in row})
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+zstd = importlib.import_module(readers._ZSTD)
+
+
+def as_table(separator):
+    cells = [{k: v if isinstance(v, str) else json.dumps(v) for k, v in row.items()} for row in ROWS]
+    writer = csv.DictWriter(text := io.StringIO(), COLUMNS, delimiter=separator)
+    writer.writeheader()
+    writer.writerows(cells)
+    return text.getvalue()
+
+
+def as_parquet(rows, **options):
+    columns = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
+    pyarrow.parquet.write_table(pyarrow.table(columns), file := io.BytesIO(), **options)
+    return file.getvalue()
+
+
+def everything(path, **keys):
+    config = config_for(path, packing=False, **keys)
+    return documents(config), documents(config, field="labels")
+
+
+FORMATS = {
+    "a.json": json.dumps(ROWS),
+    "indented.json": "\ufeff\r\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
+    "from jq.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "chat.jsonl.txt": JSON_LINES,
+    "part-00000": "\ufeff\n" + JSON_LINES,
+    "array.txt": json.dumps(ROWS, indent=1),
+    "[2024] notes*.jsonl": JSON_LINES,
+    "a.JSONL.GZ": gzip.compress(JSON_LINES[:50].encode()) + gzip.compress(JSON_LINES[50:].encode()),
+    "a.jsonl.zst": zstd.compress(JSON_LINES[:50].encode()) + zstd.compress(JSON_LINES[50:].encode()),
+    "part-1.bz2": bz2.compress(JSON_LINES.encode()),
+    "a.json.xz": lzma.compress(json.dumps(ROWS).encode()),
+    "a.csv": "\ufeff" + as_table(",") + ",,\r\n\r\n",
+    "excel.csv": "sep=;\r\n" + as_table(";"),
+    "semicolons.csv": as_table(";"),
+    "a.tsv.gz": gzip.compress(as_table("\t").encode()),
+    "a.parquet": as_parquet([*ROWS[:-1], {name: [text] for name, text in ROWS[-1].items()}], row_group_size=4),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format_gives_what_json_lines_give(tmp_path, name):
+    assert everything(write(tmp_path / name, FORMATS[name])) == everything(write(tmp_path / "clean.jsonl", ROWS))
+
+
+@pytest.mark.parametrize("block", range(1, 24, 2))
+def test_an_array_reads_alike_wherever_its_blocks_end(tmp_path, monkeypatch, block):
+    rows = [*ROWS, {"a": [True, None, -1.5e-10, float("-inf"), "😀" * 9]}] * 2
+    monkeypatch.setattr(readers, "TEXT_BLOCK", block)
+    assert [row for _, row in readers.read_rows([write(tmp_path / "a.json", json.dumps(rows))], "utf-8")] == rows
+
+
+@pytest.mark.parametrize("encoding, start", [("GBK", ""), ("utf-16", ""), ("UTF_16_BE", "\ufeff")])
+@pytest.mark.parametrize(
+    "name, text", [("a.txt", "第一\r\n二"), ("a.jsonl", JSON_LINES), ("a.csv", as_table(","))], ids="abc"
+)
+def test_another_encoding_is_read_only_when_it_is_named(tmp_path, encoding, start, name, text):
+    path = write(tmp_path / name, (start + text).encode(encoding))
+    assert everything(path, encoding=encoding) == everything(write(tmp_path / f"clean {name}", text))
+    with pytest.raises(UsageError, match="is not UTF-8 text; set `encoding`"):
+        everything(path)
+
+
+def test_a_wrong_encoding_is_named(tmp_path):
+    with pytest.raises(UsageError, match="is not UTF-16 text"):
+        everything(write(tmp_path / "a.txt", "abc"), encoding="utf-16")
+    with pytest.raises(UsageError, match="encoding is 'base64', but must name a text encoding"):
+        config_for(tmp_path, encoding="base64")
+
+
+LONG = "a" * 5000
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("a.jsonl.gz", gzip.compress(b'{"text": "' + b"a" * 10**6)[:-8]),  # reading on would find it cut short
+        ("a.json.zst", zstd.compress(b'[{"text": "' + b"a\n" * 10**6)),
+        ("a.csv", 'text\n"' + "a\n" * 3000 + '"'),
+        ("a.parquet", as_parquet([{"text": "a"}, {"text": LONG}])),
+    ],
+    ids=range(4),
+)
+def test_every_format_is_held_to_the_line_limit(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(readers, "MAX_LINE_CHARACTERS", 4000)
+    with pytest.raises(UsageError, match="longer than the limit of 4,000"):
+        everything(write(tmp_path / name, content))
+
+
+def test_a_cell_may_be_longer_than_the_csv_modules_own_limit(tmp_path):
+    limit = csv.field_size_limit()
+    path = write(tmp_path / "a.csv", "text\n" + "a" * (limit + 1))
+    assert [len(row["text"]) for _, row in readers.read_rows([path], "utf-8")] == [limit + 1]
+    assert csv.field_size_limit() == limit
 
 
 BAD_LINES = {
@@ -57,12 +167,14 @@ BAD_LINES = {
     "input_ids holds True": '{"input_ids": [1, true]}',
     "labels has 1 values, but input_ids has 2": '{"input_ids": [1, 2], "labels": [1]}',
     "text is 7": '{"text": 7}',
-    "fields ['content'], but needs text": '{"content": "a"}',
+    "fields ['content'], but needs one of: input_ids; messages; text": '{"content": "a"}',
     "duplicate field 'text'": '{"text": "a", "text": "b"}',
     'near \'{"text": "cut sho\'': '{"text": "cut sho',
     "is not a JSON object": '[{"text": "a"}]',
     "nests too deeply": '{"text": ' + "[" * 100_000,
-    "not valid Unicode": '{"text": "\\ud800"}',
+    "text is not valid Unicode: \\ud83d is a lone surrogate": '{"text": "a\\ud83d b"}',
+    "\\udc00 is a lone surrogate": '{"messages": [{"role": "user", "content": "\\udc00"}]}',
+    "text is null": '{"text": null}',
     "role 'gpt'": '{"messages": [{"role": "gpt", "content": "a"}]}',
     "byte 0xe9 is not UTF-8": '{"text": "é"}'.encode("latin-1"),
     "longer than the limit": '{"text": "' + "a" * 200_000 + '"}',
@@ -86,10 +198,29 @@ def test_a_bad_line_is_reported_with_its_file_line_and_value(tmp_path, cause, mo
         ("a.txt", "text".encode("utf-16-le"), "line 1: byte 0x00"),
         ("a.txt", b"", "nothing to train on"),
         ("a.jsonl", [{"input_ids": [1, 2], "labels": [1, -100]}], "no label after their first token"),
-        ("a.parquet", b"PAR1", "convert it"),
+        ("a.xlsx", b"PK", "convert it"),
         ("a.bin", b"ab", "cannot read .*a.idx"),
+        ("a.tar.gz", b"", "convert it"),
+        ("a.parquet", b"PAR1", "a.parquet is damaged"),
+        ("a.txt.gz", gzip.compress(LONG.encode())[:-9], "a.txt.gz is damaged, cut short"),
+        ("a.jsonl.zst", zstd.compress(JSON_LINES.encode())[:-9], "a.jsonl.zst is damaged, cut short"),
+        ("a.jsonl.gz", JSON_LINES, "not what its name says"),
+        (
+            "a.json",
+            '[{"text": "a"},\n{"text": "b"}',
+            "line 2: expected `,` or `]`, but found that the file is cut short",
+        ),
+        ("a.json", '[{"text": "a"},\n{"text": 5}]', "line 2, row 2: text is 5"),
+        ("a.json", '[{"text": "a"},\n{"text":\n oops}]', "line 3: not valid JSON"),
+        ("a.json", '["a"]', "expected a JSON object"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: expected the end of the file"),
+        ("part-0", "{'text': 'a'}", "line 1: not valid JSON"),
+        ("a.csv", 'id,text\n1,"a\nb"\n2,c, d\n', "line 4: it has 3 cells"),
+        ("a.tsv", 'id\ttext\n1\t"No" he said\n', "line 2: .* must end with one"),
+        ("a.csv", "text,Text\na,b\n", "duplicate field 'text'"),
+        ("a.csv", "input_ids\n[1 2]\n", "input_ids must hold its list as JSON"),
     ],
-    ids=range(6),
+    ids=range(21),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, cause):
     with pytest.raises(UsageError, match=cause):
@@ -111,8 +242,8 @@ def test_what_is_truncated_or_dropped_is_counted_and_reported(tmp_path, caplog):
 
 
 def test_data_is_tokenized_once_until_it_or_the_cache_changes(tmp_path, monkeypatch):
-    calls, write_corpus = [], sources.write_corpus
-    monkeypatch.setattr(sources, "write_corpus", lambda *arguments: (calls.append(1), write_corpus(*arguments)))
+    calls, write_corpus = [], DocumentWriter.write
+    monkeypatch.setattr(DocumentWriter, "write", lambda *arguments: calls.append(1) or write_corpus(*arguments))
     config = config_for(write(tmp_path / "a.txt", "abc"), data_cache_dir=tmp_path / "cache")
     with ThreadPoolExecutor(4) as ranks:
         assert list(ranks.map(documents, [config] * 4)) == [[[97, 98, 99, 256]]] * 4
@@ -126,13 +257,20 @@ def test_data_is_tokenized_once_until_it_or_the_cache_changes(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(
-    "name, unit", [("a.txt", "word " * 60_000), ("a.jsonl", f'{{"text": "{"a" * 40}"}}\n' * 500)], ids="ab"
+    "name, content",
+    [
+        ("a.txt", lambda times: "word " * 60_000 * times),
+        ("a.jsonl", lambda times: [{"text": "a" * 40}] * 500 * times),
+        ("a.json.gz", lambda times: gzip.compress(json.dumps([{"text": "a" * 2000}] * 100 * times).encode())),
+        ("a.csv", lambda times: "text\n" + f"{'a' * 2000}\n" * 100 * times),
+    ],
+    ids="abcd",
 )
-def test_ten_times_the_corpus_takes_no_more_memory(tmp_path, name, unit, monkeypatch):
+def test_ten_times_the_corpus_takes_no_more_memory(tmp_path, name, content, monkeypatch):
     monkeypatch.setattr("paddle_seqpar.data.indexed.BLOCK", 256)
 
     def peak(times):
-        config = config_for(write(tmp_path / f"{times}{name}", unit * times), max_seq_len=512)
+        config = config_for(write(tmp_path / f"{times}{name}", content(times)), max_seq_len=512)
         tracemalloc.start()
         try:
             open_samples(config, "train")

@@ -3,6 +3,7 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from ...config.schema import Config
 from ...config.types import user_path
@@ -30,14 +31,14 @@ def run(config: Config, options: Namespace) -> None:
         raise UsageError("prepare writes one corpus, which has no train_dataset_prob; prepare each path on its own")
     prefix = prefix.with_suffix("") if prefix.suffix in (".bin", ".idx") else prefix
     with interrupted_by_sigterm():
-        _write(config, config.train_dataset_path, prefix)
+        _write(config, config.train_dataset_path, prefix, "train")
         if config.eval_dataset_path:
-            _write(config, config.eval_dataset_path, Path(f"{prefix}-eval"))
+            _write(config, config.eval_dataset_path, Path(f"{prefix}-eval"), "eval")
 
 
-def _write(config: Config, paths: Sequence[Path], prefix: Path) -> None:
+def _write(config: Config, paths: Sequence[Path], prefix: Path, split: Literal["train", "eval"]) -> None:
     from ...data.prepare import prepare_corpus
 
-    corpus = prepare_corpus(config, paths, prefix, show_tokenizing)
-    log.info(f"wrote {corpus.documents:,} documents and {len(corpus.tokens.mapped):,} tokens to {prefix}.bin")
+    corpus = prepare_corpus(config, paths, prefix, show_tokenizing, split)
+    log.info(f"wrote {corpus.documents:,} documents and {corpus.tokens.size:,} tokens to {prefix}.bin")
     print_result(str(prefix))

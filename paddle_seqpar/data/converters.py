@@ -1,0 +1,214 @@
+"""The shapes that rows come in, each turned into documents: text, a conversation, or token ids."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..config.types import as_list, brief
+from ..errors import UsageError
+from .chat import ROW_FIELDS
+from .indexed import IGNORED_LABEL
+from .readers import Row, parse_json
+
+_LOSS_MASKS = (
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "completion_mask", "response_mask"),
+    *("assistant_mask", "assistant_masks", "assistant_tokens_mask"),
+)
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+
+
+def convert(row: Row) -> tuple[list[Row], list[str]]:
+    """A row's documents, and the names of its fields that nothing reads.
+
+    A document has `input_ids` and perhaps `labels`; or `messages` and the chat's other fields; or `text`, and perhaps
+    a `prompt` that comes before it and is not trained.
+    """
+    given = {name: value for name, value in row.items() if value is not None and value == value}  # pandas' null is NaN
+    shapes = [fields for fields in _CONVERTERS if all(name in given for name in fields)]
+    if not shapes:
+        needs = "; ".join(" and ".join(fields) for fields in _CONVERTERS)
+        if null := [
+            name for fields in _CONVERTERS if row.keys() >= set(fields) for name in fields if name not in given
+        ]:
+            raise UsageError(f"{null[0]} is null; give it a value, or remove the line")
+        raise UsageError(f"the line has the fields {brief(list(given))}, but needs one of: {needs}")
+    # In a table, the columns of the other shapes are empty.
+    shape = next((fields for fields in shapes if any(given[name] != "" for name in fields)), shapes[0])
+    rest = {name: value for name, value in given.items() if value != "" and name not in shape}
+    return _CONVERTERS[shape](rest, *(given[name] for name in shape)), list(rest)
+
+
+# Each converter gets the values of its shape's fields, and takes what else it reads out of `rest`.
+
+
+def _text(_rest: Row, text: Any) -> list[Row]:
+    return [{"text": each} for each in as_list(text)]
+
+
+def _chat(rest: Row, messages: Any) -> list[Row]:
+    messages = _listed(messages, "messages")
+    fields = {name: rest.pop(name) for name in ROW_FIELDS if name in rest}
+    return [fields | {"messages": [_message(each) if isinstance(each, dict) else each for each in messages]}]
+
+
+def _message(given: Row) -> Row:
+    """Also takes ShareGPT's `from` and `value`."""
+    message = {name.strip().lower(): value for name, value in given.items() if value is not None}
+    if "from" in message and "role" not in message:
+        speaker = str(message.pop("from")).strip().lower()
+        message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
+        if speaker == "function_call":
+            calls = as_list(parse_json(call) if isinstance(call := message.pop("value", None), str) else call)
+            message |= {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
+    if "value" in message and "content" not in message:
+        message["content"] = message.pop("value")
+    return message
+
+
+def _turns(pairs: Any) -> list[Row]:
+    return [{"role": role, "content": text} for pair in pairs for role, text in zip(("user", "assistant"), pair)]
+
+
+def _src_tgt(rest: Row, src: Any, tgt: Any) -> list[Row]:
+    src, tgt = as_list(src), as_list(tgt)
+    if len(src) != len(tgt):
+        raise UsageError(f"src has {len(src)} turns and tgt has {len(tgt)}, but each turn needs one answer")
+    if "label" in rest:
+        rest["label"] = as_list(rest["label"])
+    if _flags([rest.pop("is_system", 0)], "is_system")[0] and src:  # the first pair only holds the system's text
+        rest["system"], src, tgt = src[0], src[1:], tgt[1:]
+        if "label" in rest:
+            rest["label"] = rest["label"][1:]
+    return _chat(rest, _turns(zip(src, tgt)))
+
+
+def _alpaca(rest: Row, instruction: Any, output: Any) -> list[Row]:
+    parts = [string(instruction, "instruction"), string(rest.pop("input", ""), "input")]
+    history = _listed(rest.pop("history", []), "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        raise UsageError(f"history is {brief(history)}, but must be a list of [instruction, output] pairs")
+    return _chat(rest, _turns([*history, ("\n".join(filter(None, parts)), string(output, "output"))]))
+
+
+def _prompt_completion(rest: Row, prompt: Any, completion: Any) -> list[Row]:
+    """As in TRL, two strings are joined with no template, and two lists of messages make a conversation."""
+    if not isinstance(prompt, list):
+        return [{"prompt": string(prompt, "prompt"), "text": string(completion, "completion")}]
+    if not isinstance(completion, list):
+        raise UsageError(f"completion is {brief(completion)}, but must be a list of messages, as prompt is")
+    (chat,) = _chat(rest, prompt + completion)
+    for message in chat["messages"][: len(prompt)]:
+        if isinstance(message, dict) and str(message.get("role")).strip().lower() == "assistant":
+            message["loss"] = False
+    return [chat]
+
+
+def _token_ids(rest: Row, input_ids: Any) -> list[Row]:
+    """Without the padding, cut where a packed row's documents meet, and with -100 where any mask is 0."""
+    ids = _integers(input_ids, "input_ids")
+
+    def per_token(name: str, read: Callable[[Any, str], np.ndarray] = _integers) -> np.ndarray:
+        if len(values := read(rest.pop(name), name)) != len(ids):
+            raise UsageError(f"{name} has {len(values)} values, but input_ids has {len(ids)}")
+        return values
+
+    fields = {"input_ids": ids} | ({"labels": per_token("labels")} if "labels" in rest else {})
+    for name in filter(rest.__contains__, _LOSS_MASKS):
+        fields["labels"] = np.where(per_token(name, _flags), fields.get("labels", ids), IGNORED_LABEL)
+
+    # Each of these rises or changes where a document starts.
+    kept, numbers = np.ones(len(ids), bool), []
+    if "attention_mask" in rest:  # some packers number the documents in it
+        numbers.append(per_token("attention_mask", _mask_numbers))
+        kept &= numbers[-1] > 0
+    if "document_ids" in rest:
+        numbers.append(per_token("document_ids"))
+        kept &= numbers[-1] >= 0
+    for name in filter(rest.__contains__, ("seq_lengths", "seq_lens", "cu_seqlens")):
+        numbers.append(_document_numbers(_integers(rest.pop(name), name), name, kept))
+    positions = per_token("position_ids")[kept] if "position_ids" in rest else None
+    steps = [np.diff(each[kept]) != 0 for each in numbers] + ([] if positions is None else [np.diff(positions) <= 0])
+    starts = 1 + np.flatnonzero(np.any(steps, axis=0))
+    if positions is not None and any((part != np.arange(len(part))).any() for part in np.split(positions, starts)):
+        rest["position_ids"] = positions  # named as unread, since every document's positions are 0, 1, 2, ...
+    parts = zip(*(np.split(values[kept], starts) for values in fields.values()))
+    return [{name: values.tolist() for name, values in zip(fields, part)} for part in parts]
+
+
+def _document_numbers(values: np.ndarray, name: str, kept: np.ndarray) -> np.ndarray:
+    """For each token. The lengths cover either the whole row or what is left of it without its padding."""
+    lengths = np.diff(values) if name == "cu_seqlens" else values
+    total = sum(lengths.tolist())
+    if (lengths < 0).any() or total not in (len(kept), kept.sum()):
+        raise UsageError(f"{name} is {brief(values.tolist())}, but must describe the {len(kept)} tokens of input_ids")
+    places = np.arange(len(kept)) if total == len(kept) else np.cumsum(kept) - 1
+    return np.searchsorted(np.cumsum(lengths), places, "right")
+
+
+_CONVERTERS: dict[tuple[str, ...], Callable[..., list[Row]]] = {  # a row is read by the first that fits
+    ("input_ids",): _token_ids,
+    ("messages",): _chat,
+    ("text",): _text,
+    ("conversations",): _chat,
+    ("conversation",): _chat,
+    ("src", "tgt"): _src_tgt,
+    ("instruction", "output"): _alpaca,
+    ("prompt", "completion"): _prompt_completion,
+}
+
+
+def string(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise UsageError(f"{name} is {brief(value)}, but must be a string")
+    check_unicode(value, name)
+    return value
+
+
+def check_unicode(value: Any, name: str) -> None:
+    """JSON can spell half of a surrogate pair, which is no character."""
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), dict | list):
+            waiting += itertools.chain(*value.items()) if isinstance(value, dict) else value
+        elif isinstance(value, str) and not value.isascii() and (found := re.search("[\ud800-\udfff]", value)):
+            raise UsageError(
+                f"{name} is not valid Unicode: \\u{ord(found[0]):04x} is a lone surrogate, half of a character "
+                f"such as an emoji, near {brief(value[max(0, found.start() - 20) : found.end() + 20])}; remove it"
+            )
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    """Tables often keep a list as its JSON."""
+    value = parse_json(value) if isinstance(value, str) and value.lstrip().startswith("[") else value
+    if not isinstance(value, list):
+        raise UsageError(f"{name} is {brief(value)}, but must be a list")
+    return value
+
+
+def _integers(values: Any, name: str) -> np.ndarray:
+    """Tables export 5 as 5.0 or "5"."""
+    values = _listed(values, name)
+    if set(map(type, values)) - {int} or max(map(abs, values), default=0) >= 10**18:
+        for value in values:
+            if not re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", str(value)):
+                raise UsageError(f"{name} holds {brief(value)}, but must hold only integers")
+        values = [int(str(value).partition(".")[0]) for value in values]
+    return np.array(values, np.int64)
+
+
+def _mask_numbers(values: Any, name: str) -> np.ndarray:
+    numbers = _integers([int(value) if isinstance(value, bool) else value for value in _listed(values, name)], name)
+    if (numbers < 0).any():
+        raise UsageError(f"{name} holds {numbers.min()}, but must hold 1 for what counts and 0 for what does not")
+    return numbers
+
+
+def _flags(values: Any, name: str) -> np.ndarray:
+    if ((numbers := _mask_numbers(values, name)) > 1).any():
+        raise UsageError(f"{name} holds {numbers.max()}, but must hold only 0 and 1")
+    return numbers > 0
