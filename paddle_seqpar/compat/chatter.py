@@ -8,16 +8,16 @@ from contextlib import contextmanager, suppress
 from paddle.base import core
 from paddle.distributed import fleet, parallel
 
-_WARNING = 1
+WARNING, ERROR = 1, 2
 
 
 @contextmanager
-def quiet_stores() -> Iterator[None]:
-    """Each store logs its connections through glog, whose level Paddle reads only while it is imported."""
+def glog_level(least: int) -> Iterator[None]:
+    """Hides the lines of Paddle's C++ log below a level."""
     level = ctypes.c_int()
     with suppress(OSError, ValueError):  # on another build the lines are merely printed
         level = ctypes.c_int.in_dll(ctypes.CDLL(core.libpaddle.__file__), "_ZN3fLI17FLAGS_minloglevelE")
-    before, level.value = level.value, max(level.value, _WARNING)
+    before, level.value = level.value, max(level.value, least)
     try:
         yield
     finally:
@@ -31,7 +31,7 @@ def quiet_start() -> Iterator[None]:
     banner = parallel._print_modified_flags
     parallel._print_modified_flags = lambda modified_flags: None
     try:
-        with quiet_stores(), warnings.catch_warnings():
+        with glog_level(WARNING), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Currently not a parallel execution|Current global rank")
             yield
     finally:

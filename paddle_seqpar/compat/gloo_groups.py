@@ -14,7 +14,7 @@ from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
 from . import gloo_timeout
-from .chatter import quiet_stores
+from .chatter import WARNING, glog_level
 from .ports import reserved_port
 
 _FIRST_PAIR_ID = 1 << 30  # far above the ids that Paddle counts out
@@ -118,7 +118,7 @@ def _route(verb: str) -> None:
     setattr(module, name, routed)
 
 
-@quiet_stores()
+@glog_level(WARNING)
 def _connect(group_id: int, rank: int, size: int) -> Any:
     directory, key = core.create_or_get_global_tcp_store(), f"paddle_seqpar/store/{group_id}"
     if rank == 0:

@@ -9,6 +9,7 @@ from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.base.topology import HybridCommunicateGroup
 
+from ..compat.autograd import clean_backward_errors
 from ..compat.gloo_timeout import extend_timeouts
 from ..errors import UsageError
 
@@ -109,6 +110,7 @@ def _check_clipping(hcg: HybridCommunicateGroup) -> None:
 
 
 def _usable(group: Group | None) -> Group:
+    clean_backward_errors()  # every parallel op asks for its group first
     if group is None:
         return solo_group()
     if not isinstance(group, Group):

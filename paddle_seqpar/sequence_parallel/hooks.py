@@ -9,7 +9,8 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
-from ..compat.backward_passes import OutermostPass, StockHooks
+from ..compat.autograd import around_backward, in_backward
+from ..compat.gradient_hooks import StockHooks, stop_watching_gradient, watch_gradient
 from ..distributed import Group
 from ..distributed.collectives import overwrite
 from ..distributed.param_group import gradient_of
@@ -53,13 +54,13 @@ class AllReduceHandle:
             raise UsageError(f"accumulation_steps is {steps!r}. Give the number of backward passes in a step.")
         self._steps, self._fuse, self._group, self._marked_only = steps, fuse, group, marked_only
         self._touched = False
-        self._watches: dict[_Tally, int] = {}  # ids, since register_hook's helper would keep the parameter alive
+        self._watches: dict[_Tally, int] = {}  # the ids of their hooks
         known = _tallies()
         unique = {id(parameter): parameter for parameter in parameters} if steps > 0 else {}
         self._all = [known.get(key) or _Tally(weakref.ref(parameter)) for key, parameter in unique.items()]
         if self._all:
             _handles[self] = None
-            _passes.install()
+            around_backward(_backward_pass)
 
     def flush(self) -> None:
         """Ends a window of fewer passes: sums whatever has not been summed yet. Call it on every rank of the group."""
@@ -70,10 +71,8 @@ class AllReduceHandle:
         _handles.pop(self, None)
         for tally, hook_id in self._watches.items():
             if (parameter := tally.parameter()) is not None:
-                parameter._remove_grad_hook(hook_id)
+                stop_watching_gradient(parameter, hook_id)
         self._watches, self._all = {}, []
-        if not _handles:
-            _passes.uninstall()
 
     def _reduced(self) -> list[_Tally]:
         alive = ((tally, parameter) for tally in self._all if (parameter := tally.parameter()) is not None)
@@ -84,7 +83,7 @@ class AllReduceHandle:
         for tally in self._all:
             parameter = tally.parameter()
             if tally not in self._watches and parameter is not None and not parameter.stop_gradient:
-                self._watches[tally] = parameter._register_grad_hook(self._touch)
+                self._watches[tally] = watch_gradient(parameter, self._touch)
 
     def _touch(self, grad: Tensor | None = None) -> None:
         self._touched = True
@@ -97,7 +96,7 @@ class _GradientHook(AllReduceHandle):
 
     def __call__(self, grad: Tensor | None = None) -> Tensor | None:
         self._touch()
-        if self._all and not _passes.running:  # called by hand: once per parameter stands for a pass
+        if self._all and not in_backward():  # called by hand: once per parameter stands for a pass
             self._calls += 1
             if self._calls % len(self._all) == 0:
                 _count_pass([self])
@@ -148,7 +147,8 @@ def _group_of_layers(model: paddle.nn.Layer) -> Group | None:
 def _backward_pass() -> Iterator[None]:
     handles = list(_handles)
     if not handles:
-        _passes.uninstall()  # their models are gone
+        yield  # they were removed, or their models are gone
+        return
     for handle in handles:
         handle._touched = False
         if handle._marked_only:
@@ -193,5 +193,4 @@ def _reduce(tallies: list[_Tally], group: Group, fuse: bool) -> None:
 
 
 _handles: "weakref.WeakKeyDictionary[AllReduceHandle, None]" = weakref.WeakKeyDictionary()  # oldest first
-_passes = OutermostPass(_backward_pass)
 _stock_hooks = StockHooks()

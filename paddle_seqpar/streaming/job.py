@@ -13,6 +13,8 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.nn import Layer
 
+from ..compat.autograd import clean_backward_errors
+from ..errors import UsageError
 from ..kernels import without_amp
 from ..offload import Store
 from ..sequence_parallel.pieces import view
@@ -51,6 +53,7 @@ class Job(ABC):
         """Send the outputs' gradients back into the operands and stand-ins."""
 
     def run(self) -> list[Tensor]:
+        clean_backward_errors()
         with without_amp():
             if not self.differentiable:
                 with paddle.no_grad():
@@ -93,4 +96,4 @@ class _Node(PyLayer):
 def _refuse_second_backward(job: weakref.ref[Job], _: Tensor) -> None:
     """Paddle would crash before it reached the node."""
     if job() is None:
-        raise RuntimeError("backward frees a chunked op's chunks, so it can run only once; run forward again")
+        raise UsageError("backward frees a chunked op's chunks, so it can run only once; run forward again")

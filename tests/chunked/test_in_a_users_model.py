@@ -160,7 +160,7 @@ def test_an_input_changed_in_place_is_an_error_not_a_wrong_gradient(op):
         "recompute": lambda: sp.recompute(paddle.square, x),
         "attention": lambda: sp.fpdt_attention(x, x, x, sp.SequenceLayout(4)),
     }[op]()
-    with pytest.raises(Exception, match="changed in place"):
+    with pytest.raises(sp.UsageError, match="changed in place"):
         x.add_(y).sum().backward()
 
 

@@ -12,6 +12,8 @@ from paddle_seqpar.cli.commands import train
 
 
 def train_with(config, fault, folder):
+    import paddle
+
     from paddle_seqpar import distributed
     from paddle_seqpar.checkpoint import blocks
 
@@ -23,13 +25,22 @@ def train_with(config, fault, folder):
         flush(writer)
         os.kill(os.getpid(), signal.SIGKILL)
 
+    def fill_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+
+    def backward_on_a_full_disk(loss):
+        fill_disk()
+        paddle.autograd.backward([loss])
+
     def faulty_step(engine, batches):
         if engine.global_step == 1 and fault == "stall":
             distributed.init_fleet(sep=2, timeout=2)  # only now, so that a slow start does not count
             distributed.barrier(distributed.world_group()) if rank == 0 else os.kill(os.getpid(), signal.SIGSTOP)
         if engine.global_step == 1 and rank == 1:
             if fault == "full disk":
-                resource.setrlimit(resource.RLIMIT_FSIZE, (4096, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))
+                fill_disk()
+            elif fault == "full disk in backward":
+                paddle.Tensor.backward = backward_on_a_full_disk
             elif fault == "kill in a save":
                 blocks.BlockWriter.flush = die_after_one_file
             elif fault == "another batch":

@@ -41,6 +41,7 @@ def assert_loads(checkpoint):
     "fault, offload, cause",
     [
         ("full disk", "disk", "disk offload could not write in .*idle chunks: File too large; set offload_dir"),
+        pytest.param("full disk in backward", "disk", "disk offload could not write in .*too large", marks=slow),
         ("full disk", "none", "cannot save .*checkpoint-2: .*too large.*free space"),
         ("kill in a save", "disk", "rank 1 was killed by SIGKILL"),
         pytest.param("stall", "disk", "rank 1.* within 2 s", marks=cpu_only("the time-out is Gloo's")),

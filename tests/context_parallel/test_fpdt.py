@@ -167,7 +167,7 @@ def test_a_second_backward_is_an_error_not_a_crash():
     layout = sp.SequenceLayout(6)
     loss = sp.fpdt_attention(*local_qkv(layout), layout).sum()
     loss.backward(retain_graph=True)
-    with pytest.raises(Exception, match="only once"):
+    with pytest.raises(sp.UsageError, match="only once"):
         loss.backward()
 
 

@@ -12,9 +12,8 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
-from paddle_seqpar.compat.backward_passes import OutermostPass
 from paddle_seqpar.sequence_parallel.hooks import reduce_marked_gradients
-from tests.ranks import on_ranks, run_on_fresh_ranks, run_on_ranks
+from tests.ranks import on_ranks, run_on_ranks
 
 register = sp.register_sequence_parallel_allreduce_hooks
 both_forms = pytest.mark.parametrize("fuse", [False, True])
@@ -175,22 +174,13 @@ def test_the_layers_own_group_is_used_and_late_unfreezing_is_seen():
     check_windows(model, [1])
 
 
-def test_hooks_keep_nothing_alive_and_leave_paddle_as_it_was():
-    run_on_fresh_ranks(1, register_and_let_go)  # other tests' hooks may still be live in this process
-
-
-def register_and_let_go():
+def test_hooks_keep_nothing_alive():
     model = Model()
     handle = weakref.ref(register(model, 1, True))
     model(0).backward()
     del model
     gc.collect()
     assert handle() is None
-    model = Model()
-    handle = register(model, 1, True)
-    assert isinstance(paddle.base.core.eager.run_backward, OutermostPass)
-    handle.remove()
-    assert not isinstance(paddle.base.core.eager.run_backward, OutermostPass)
     with pytest.raises(sp.UsageError, match=r"accumulation_steps is 1\.5"):
         register(Model(), 1.5, True)
 

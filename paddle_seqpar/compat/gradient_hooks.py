@@ -1,48 +1,24 @@
-"""The true start and end of a backward pass, and Paddle's own sequence-parallel hooks kept out of one."""
+"""Gradient hooks that keep nothing alive, and Paddle's own sequence-parallel hooks kept out of a backward pass."""
 
 import gc
 import math
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import CodeType, FunctionType
-from typing import Any
 
-from paddle.base import core
+from paddle import Tensor
 from paddle.distributed.fleet.utils import sequence_parallel_utils as stock
 
 
-class OutermostPass:
-    """Runs each outermost backward pass inside `around()`, while installed.
+def watch_gradient(parameter: Tensor, hook: Callable[[Tensor], None]) -> int:
+    """Registers a hook, and gives its id. The handle of the public `register_hook` would keep the parameter alive."""
+    return parameter._register_grad_hook(hook)
 
-    Paddle's final hook fires at the end of every nested pass, such as one per recomputed block, and before the outer
-    one is over. Tensor.backward and paddle.autograd.backward both call core.eager.run_backward, so this wraps that.
-    """
 
-    def __init__(self, around: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.running = False
-        self._around = around
-        self._wrapped: Any = None
-
-    def install(self) -> None:
-        if self._wrapped is None:
-            self._wrapped, core.eager.run_backward = core.eager.run_backward, self
-
-    def uninstall(self) -> None:
-        if core.eager.run_backward is self:  # otherwise someone has wrapped us in turn, and still calls us
-            core.eager.run_backward, self._wrapped = self._wrapped, None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        run = self._wrapped
-        if self.running:
-            return run(*args, **kwargs)
-        self.running = True
-        try:
-            with self._around():
-                return run(*args, **kwargs)
-        finally:
-            self.running = False
+def stop_watching_gradient(parameter: Tensor, hook_id: int) -> None:
+    parameter._remove_grad_hook(hook_id)
 
 
 class StockHooks:
