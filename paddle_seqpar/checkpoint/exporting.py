@@ -24,7 +24,7 @@ from ..data.prompts import special_ids
 from ..errors import UsageError
 from .blocks import read_box
 from .huggingface import PretrainedWeights, Weight, name_table
-from .huggingface.writer import DTYPES, Read, write_weights
+from .huggingface.files import DTYPES, Read, write_weights
 from .manifest import check_files, read_manifest
 from .model_match import check_same_model, with_saved_classifier
 from .run_folder import find_checkpoint, make_durable, writing

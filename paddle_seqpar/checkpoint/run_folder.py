@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..config.folders import check_writable
+from ..config.files import check_writable
 from ..config.schema import Config
 from ..errors import StorageError, UsageError
 from .manifest import check_files, read_manifest

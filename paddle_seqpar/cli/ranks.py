@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..config.folders import check_writable
+from ..config.files import check_writable
 from ..config.hub import model_folder
 from ..config.schema import Config
 from ..errors import UsageError

@@ -1,8 +1,9 @@
-"""Reading YAML and JSON settings as people save them, within fixed limits."""
+"""The user's files: YAML and JSON as people save them, within fixed limits, and folders to write to."""
 
 from __future__ import annotations
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -128,3 +129,10 @@ class _Builder:
 
     def error(self, node: yaml.Node, message: str) -> UsageError:
         return UsageError(f"{self.source}, line {node.start_mark.line + 1}: {message}")
+
+
+def check_writable(folder: Path, key: str) -> None:
+    """Refuses a folder that can be neither written to nor made, without making it."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise UsageError(f"{key} is {folder}, but {nearest} is not a writable folder; choose another")

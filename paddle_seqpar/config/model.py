@@ -8,11 +8,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from ..errors import UsageError
-from .families import FAMILIES
-from .family import Family
+from .families import FAMILIES, Family
 from .files import read_json
 from .hub import model_folder
-from .rope_fields import one_rope_spelling
+from .rope import one_rope_spelling
 from .types import brief, canonical_keys, lower_case, suggestion, validate
 
 # What transformers stores beside a model's arithmetic: provenance, output switches and generation defaults.

@@ -1,62 +1,125 @@
-"""The frequencies of rotary embedding, with the scalings that extend a model's context."""
+"""Rotary embedding: Hugging Face's fields in both spellings, and the frequencies that each scaling gives."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UsageError
 from .architecture import Rope
+from .types import Count, Positive, Settings, brief, canonical_keys, lower_case, validate
+
+if TYPE_CHECKING:
+    import numpy as np
 
 _LENGTH = "original_max_position_embeddings"
-# For each kind of scaling: the keys that it needs, and those that it may have.
-_KEYS = {
-    "default": ((), ()),
-    "linear": (("factor",), (_LENGTH,)),
-    "llama3": (("factor", "low_freq_factor", "high_freq_factor", _LENGTH), ()),
-    "yarn": (
-        ("factor", _LENGTH),
-        ("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    ),
-}
+
+
+class _Linear(Settings):
+    factor: Positive
+    original_max_position_embeddings: Count | None = None
+
+
+class _Llama3(_Linear):
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Count
+
+
+class _Yarn(_Linear):
+    original_max_position_embeddings: Count
+    attention_factor: Positive | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool | None = None
+
+
+_SCALINGS: dict[str, type[Settings]] = {"default": Settings, "linear": _Linear, "llama3": _Llama3, "yarn": _Yarn}
+
+
+def one_rope_spelling(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """`fields` with `rope_parameters` rewritten as `rope_theta` and `rope_scaling`, so that either overrides either."""
+    result = dict(fields)
+    newer, older = result.pop("rope_parameters", None), result.get("rope_scaling")
+    if newer is not None and older is not None and newer != older:
+        raise UsageError("model.rope_scaling and model.rope_parameters are the same key; keep only one")
+    given = older if newer is None else newer
+    if given is None:
+        return result | ({"rope_scaling": None} if "rope_parameters" in fields else {})
+    if not isinstance(given, Mapping):
+        raise UsageError(f"model.rope_scaling is {brief(given)}, but must be like {{rope_type: yarn, factor: 4}}")
+    scaling = canonical_keys(given, {"type": "rope_type"}, "model.rope_scaling.")
+    result.pop("rope_scaling", None)
+    for name in ("rope_theta", "partial_rotary_factor"):
+        if name in scaling:
+            result[name] = scaling.pop(name)
+    return result | ({"rope_scaling": scaling} if scaling else {})
+
+
+def merged_scaling(inherited: Mapping[str, Any] | None, own: Mapping[str, Any]) -> dict[str, Any]:
+    """`own` changes only the fields that it gives, unless it asks for another `rope_type`."""
+    kind = lower_case((inherited or {}).get("rope_type"))
+    return {**(inherited or {}), **own} if lower_case(own.get("rope_type", kind)) == kind else dict(own)
+
+
+def checked_scaling(
+    scaling: Mapping[str, Any] | None, max_positions: int | None = None, prefix: str = "model.rope_scaling."
+) -> dict[str, Any] | None:
+    """`rope_type` and that type's keys with numbers for values, or None for no scaling."""
+    given = {name: value for name, value in (scaling or {}).items() if value is not None}
+    if not given:
+        return None
+    kind = lower_case(given.pop("rope_type", given.pop("type", None)))
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        found = "missing" if kind is None else brief(kind)
+        raise UsageError(f"{prefix}rope_type is {found}, but must be one of {', '.join(_SCALINGS)}")
+    if kind in ("yarn", "llama3") and max_positions:
+        given.setdefault(_LENGTH, max_positions)
+    if unknown := [name for name in given if name not in _SCALINGS[kind].model_fields]:
+        raise UsageError(
+            f"unknown key {', '.join(brief(f'{prefix}{name}') for name in unknown)} for rope_type {kind}, which takes "
+            f"{', '.join(_SCALINGS[kind].model_fields) or 'none'}; choose another rope_type, or set to null a key "
+            "that changes nothing"
+        )
+    checked = validate(_SCALINGS[kind], given, prefix).model_dump(exclude_none=True)
+    if kind == "llama3" and checked["high_freq_factor"] <= checked["low_freq_factor"]:
+        raise UsageError(f"{prefix}high_freq_factor must be above low_freq_factor")
+    return None if kind == "default" else {"rope_type": kind, **checked}
+
+
+def scaled_range(scaling: Mapping[str, Any] | None, max_positions: int) -> int:
+    """The longest sequence that the positions are meant for."""
+    if scaling is None or scaling["rope_type"] == "llama3":
+        return max_positions
+    return max(max_positions, int(scaling["factor"] * scaling.get(_LENGTH, max_positions)))
 
 
 def rope_frequencies(rope: Rope) -> tuple[np.ndarray, float]:
     """Radians per position for each of the `dim / 2` pairs, in float64, and the factor on every cosine and sine."""
+    import numpy as np  # it reads the thread count as it loads, and a command sets that from the config
+
     if rope.dim < 2 or rope.dim % 2:
         raise UsageError(f"rotary embedding turns pairs, so its dimension must be even and positive, got {rope.dim}")
-    kind, scaling = _checked(rope.scaling or {"rope_type": "default"})
+    scaling = checked_scaling(rope.scaling, prefix="rope_scaling.")
     base = rope.theta ** -(np.arange(0, rope.dim, 2) / rope.dim)
-    if kind == "default":
+    if scaling is None:
         return base, 1.0
     # Every scaling slows some share of each frequency by the factor; they differ in that share.
     slowed: np.ndarray | float = 1.0
-    if kind == "llama3":
+    gain = 1.0
+    if scaling["rope_type"] == "llama3":
         turns = scaling[_LENGTH] * base / (2 * math.pi)
         slowed = 1 - _ramp(turns, scaling["low_freq_factor"], scaling["high_freq_factor"])
-    elif kind == "yarn":
-        slowed = _ramp(np.arange(base.size), *_yarn_band(rope, scaling))
-    return base * (1 - slowed + slowed / scaling["factor"]), _yarn_gain(scaling) if kind == "yarn" else 1.0
-
-
-def _checked(scaling: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    given = {key: value for key, value in scaling.items() if value is not None}
-    kind = str(given.pop("rope_type", given.pop("type", None))).lower()
-    if kind not in _KEYS:
-        raise UsageError(f"rope scaling has rope_type {kind!r}; use one of {', '.join(_KEYS)}")
-    needed, optional = _KEYS[kind]
-    if missing := [key for key in needed if key not in given]:
-        raise UsageError(f"{kind} rope scaling needs {', '.join(missing)}")
-    if unknown := [key for key in given if key not in needed + optional]:
-        raise UsageError(f"{kind} rope scaling has no {unknown[0]}; its keys are {', '.join(needed + optional)}")
-    return kind, given
+    elif scaling["rope_type"] == "yarn":
+        slowed, gain = _ramp(np.arange(base.size), *_yarn_band(rope, scaling)), _yarn_gain(scaling)
+    return base * (1 - slowed + slowed / scaling["factor"]), gain
 
 
 def _ramp(x: np.ndarray, low: float, high: float) -> np.ndarray:
-    return np.clip((x - low) / max(high - low, 1e-3), 0, 1)
+    return ((x - low) / max(high - low, 1e-3)).clip(0, 1)
 
 
 def _yarn_band(rope: Rope, scaling: Mapping[str, Any]) -> tuple[float, float]:

@@ -12,12 +12,11 @@ from pydantic import model_validator
 
 from ..errors import UsageError
 from .architecture import MAX_HEAD_DIM, Architecture
-from .families import FAMILIES
-from .family import Family
+from .families import FAMILIES, Family
 from .files import read_yaml
 from .keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
 from .model import resolve_family
-from .rope_fields import scaled_range
+from .rope import scaled_range
 from .types import brief, canonical_keys, user_path, validate
 
 BYTE_EOS_ID = 256

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..config.encoder_families import MAX_LABELS
+from ..config.families import MAX_LABELS
 from ..config.schema import Config, load_config
 from ..config.types import brief
 from ..errors import UsageError

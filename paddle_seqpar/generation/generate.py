@@ -8,7 +8,7 @@ from typing import Any
 
 from .. import distributed
 from ..config.generation import GenerationOptions
-from ..config.rope_fields import scaled_range
+from ..config.rope import scaled_range
 from ..config.schema import Config
 from ..data.prompts import Prompt
 from ..errors import UsageError

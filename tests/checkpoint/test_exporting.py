@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import paddle_seqpar as sp
-from paddle_seqpar.checkpoint.huggingface import writer
+from paddle_seqpar.checkpoint.huggingface import files
 from paddle_seqpar.config import files as config_file
 from tests.checkpoint.stored_models import FIELDS, LLAMA, as_stored, naming, stored_tensors, write_model
 from tests.models.whole import whole
@@ -107,7 +107,7 @@ def test_nothing_is_overwritten_unasked(tmp_path):
 
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()], ids=repr)
 def test_a_failed_export_leaves_the_earlier_one_and_nothing_else(fault, tmp_path, monkeypatch):
-    config, out, save_file = naming(write_model(tmp_path / "in")), tmp_path / "out", writer.save_file
+    config, out, save_file = naming(write_model(tmp_path / "in")), tmp_path / "out", files.save_file
     sp.export(config, out)
 
     def fail_at_the_second_shard(tensors, path, metadata):
@@ -115,7 +115,7 @@ def test_a_failed_export_leaves_the_earlier_one_and_nothing_else(fault, tmp_path
             raise fault
         save_file(tensors, path, metadata)
 
-    monkeypatch.setattr(writer, "save_file", fail_at_the_second_shard)
+    monkeypatch.setattr(files, "save_file", fail_at_the_second_shard)
     with pytest.raises(sp.StorageError if isinstance(fault, OSError) else KeyboardInterrupt):
         sp.export(config, out, dtype="float16", max_shard_size=3000, overwrite=True)
     assert sorted(os.listdir(tmp_path)) == ["in", "out"]

@@ -81,9 +81,9 @@ def test_frequencies_match_transformers(scaling):
     ("arguments", "message"),
     [
         ({"dim": 5}, "must be even"),
-        ({"scaling": {"rope_type": "dynamic"}}, "use one of default, linear, llama3, yarn"),
-        ({"scaling": {"rope_type": "yarn", "factor": 2}}, "needs original_max"),
-        ({"scaling": {"rope_type": "linear", "factor": 2, "beta": 1}}, "has no beta"),
+        ({"scaling": {"rope_type": "dynamic"}}, "must be one of default, linear, llama3, yarn"),
+        ({"scaling": {"rope_type": "yarn", "factor": 2}}, "original_max_position_embeddings is required"),
+        ({"scaling": {"rope_type": "linear", "factor": 2, "beta": 1}}, "unknown key .rope_scaling.beta"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(arguments, message):

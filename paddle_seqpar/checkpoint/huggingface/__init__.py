@@ -1,7 +1,6 @@
 """Hugging Face's weight files, under our parameter names. It needs no Paddle, so commands check them before ranks."""
 
-from .names import NameTable, Weight
+from .names import NameTable, Weight, name_table
 from .reader import PretrainedWeights
-from .tables import name_table
 
 __all__ = ["NameTable", "PretrainedWeights", "Weight", "name_table"]

@@ -1,9 +1,11 @@
-"""The tensors in a model's folder: one safetensors file, or shards and their index. Nothing is ever unpickled."""
+"""Reading and writing a model's tensors: one safetensors file, or shards and their index. Nothing is unpickled."""
 
 from __future__ import annotations
 
 import json
+import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,16 +13,21 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from ...config.files import read_json
 from ...config.types import brief
 from ...errors import StorageError, UsageError
+from .names import Weight, stored_shape
 
 SINGLE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 MAX_SHARDS = 10_000
 MAX_TENSORS = 200_000
 MAX_HEADER_BYTES = 32 * 2**20
+DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat16), "float16": np.dtype(np.float16)}
+
+Read = Callable[[Weight], np.ndarray]
 
 _SHARD_NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]{1,200}\.safetensors")
 _PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams")
@@ -152,3 +159,41 @@ def _truncation(header: Any, data_bytes: int) -> str | None:
 
 def _damaged(path: Path, how: str) -> StorageError:
     return StorageError(f"{path} is damaged: {how}; download or copy it again")
+
+
+def write_weights(folder: Path, tensors: dict[str, list[Weight]], read: Read, dtype: str, shard_bytes: int) -> None:
+    """`tensors` is a name table by stored name, and `read` gives a whole parameter. No tensor is split over shards."""
+    sizes = {name: math.prod(stored_shape(parts)) * DTYPES[dtype].itemsize for name, parts in tensors.items()}
+    shards = _group_into_shards(sizes, shard_bytes)
+    file_of = {}
+    for number, names in enumerate(shards, 1):
+        file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_NAME
+        try:
+            save_file({name: _stored(tensors[name], read, dtype) for name in names}, folder / file, {"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        file_of.update(dict.fromkeys(names, file))
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
+        (folder / INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def _group_into_shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room:
+            shards.append([])
+            room = limit
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _stored(parts: Sequence[Weight], read: Read, dtype: str) -> np.ndarray:
+    whole = np.concatenate([read(part) for part in parts], axis=-1) if parts[1:] else read(parts[0])
+    largest = max(whole.max(), -whole.min())
+    if largest > float(ml_dtypes.finfo(DTYPES[dtype]).max):
+        raise UsageError(f"{parts[0].stored} holds {largest:.3g}, too large for {dtype}; choose a wider --export_dtype")
+    return (whole.T if parts[0].transposed else whole).astype(DTYPES[dtype], order="C", copy=False)

@@ -13,8 +13,7 @@ from ...config.schema import Config
 from ...config.types import brief
 from ...errors import UsageError
 from .files import FileTensor, find_tensors
-from .names import NameTable, Weight, stored_shape
-from .tables import name_table
+from .names import NameTable, Weight, name_table, stored_shape
 
 _COMPARED_ROWS = 64  # enough to tell a tied copy from a table that was trained apart
 _ADVICE = "check that config.json, and any overrides under `model:`, describe these weights"
