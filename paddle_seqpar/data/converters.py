@@ -36,7 +36,10 @@ def convert(row: Row) -> tuple[list[Row], list[str]]:
             name for fields in _CONVERTERS if row.keys() >= set(fields) for name in fields if name not in given
         ]:
             raise UsageError(f"{null[0]} is null; give it a value, or remove the line")
-        raise UsageError(f"the line has the fields {brief(list(given))}, but needs one of: {needs}")
+        raise UsageError(
+            f"the line has the fields {brief(list(given))}, but needs one of: {needs}. "
+            "In a table, the first line must name the fields"
+        )
     # In a table, the columns of the other shapes are empty.
     shape = next((fields for fields in shapes if any(given[name] != "" for name in fields)), shapes[0])
     rest = {name: value for name, value in given.items() if value != "" and name not in shape}

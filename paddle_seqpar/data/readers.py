@@ -285,7 +285,8 @@ def _table_rows(text: _Text, separator: str) -> Iterator[tuple[str, Row]]:
     stated = re.match(r"sep=(.)\n", text.start)
     header = text.start.partition("\n")[0]
     separator = stated[1] if stated else next((each for each in separator + "\t;," if each in header), separator)
-    lines = itertools.islice(_table_lines(text, separator), bool(stated), None)
+    spaced = header.count(f"{separator} ") == header.count(separator) > 0  # typed as `a, b`
+    lines = itertools.islice(_table_lines(text, separator, spaced), bool(stated), None)
     _, names = next(lines, ("", []))
     for place, cells in lines:
         with at(place):
@@ -301,7 +302,7 @@ def _table_rows(text: _Text, separator: str) -> Iterator[tuple[str, Row]]:
             yield place, row
 
 
-def _table_lines(text: _Text, separator: str) -> Iterator[tuple[str, list[str]]]:
+def _table_lines(text: _Text, separator: str, spaced: bool) -> Iterator[tuple[str, list[str]]]:
     """The cells of each row that is not blank. A quoted cell may hold line breaks."""
     size = 0
 
@@ -311,7 +312,7 @@ def _table_lines(text: _Text, separator: str) -> Iterator[tuple[str, list[str]]]
             _check_size(size := size + len(line), place)
             yield line
 
-    reader = csv.reader(lines(), delimiter=separator, strict=True)
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         size, place = 0, text.place(reader.line_num + 1)
         usual = csv.field_size_limit(MAX_LINE_CHARACTERS)  # the whole process shares this setting

@@ -43,6 +43,7 @@ def test_ids_and_labels_are_used_as_they_are(tmp_path):
     [
         ("a.txt", TEXT, "\ufeff" + TEXT.replace("\n", "\r\n")),
         ("a.jsonl", LINES, "\ufeff" + LINES.replace("\n", " \r\n\r\n")),
+        ("a.csv", 'id,text\n1,"a, b"\n', 'ID, Text\n\n1, "a, b"\n\ufeffID, Text\n'),
         ("a.ndjson", LINES, LINES.replace("5, 6", '5.0, "6"')),
         ("a.JSON", LINES, LINES.replace('"text"', '"Text"').replace("\n", "\n\ufeff", 1).rstrip()),
     ],
