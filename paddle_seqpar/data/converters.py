@@ -19,6 +19,7 @@ _LOSS_MASKS = (
     *("loss_mask", "loss_masks", "label_mask", "labels_mask", "completion_mask", "response_mask"),
     *("assistant_mask", "assistant_masks", "assistant_tokens_mask"),
 )
+_MESSAGE_FIELDS = ("role", "content", "from", "value", "loss", "weight")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -56,12 +57,15 @@ def _text(_rest: Row, text: Any) -> list[Row]:
 def _chat(rest: Row, messages: Any) -> list[Row]:
     messages = _listed(messages, "messages")
     fields = {name: rest.pop(name) for name in ROW_FIELDS if name in rest}
-    return [fields | {"messages": [_message(each) if isinstance(each, dict) else each for each in messages]}]
+    return [fields | {"messages": [_message(rest, each) if isinstance(each, dict) else each for each in messages]}]
 
 
-def _message(given: Row) -> Row:
-    """Also takes ShareGPT's `from` and `value`."""
-    message = {name.strip().lower(): value for name, value in given.items() if value is not None}
+def _message(rest: Row, given: Row) -> Row:
+    """Also takes ShareGPT's `from` and `value`, and content that is a list of text parts."""
+    message = {name: value for name, value in given.items() if value is not None}
+    for name in list(message):  # any other field reaches the chat template as it is spelled
+        if (usual := name.strip().lower()) in _MESSAGE_FIELDS and usual not in message:
+            message[usual] = message.pop(name)
     if "from" in message and "role" not in message:
         speaker = str(message.pop("from")).strip().lower()
         message["role"] = _SHAREGPT_ROLES.get(speaker, speaker)
@@ -70,7 +74,19 @@ def _message(given: Row) -> Row:
             message |= {"role": "assistant", "tool_calls": [{"type": "function", "function": call} for call in calls]}
     if "value" in message and "content" not in message:
         message["content"] = message.pop("value")
+    if isinstance(message.get("content"), list):
+        message["content"] = "".join(_part_text(rest, part) for part in message["content"])
     return message
+
+
+def _part_text(rest: Row, part: Any) -> str:
+    part = part if isinstance(part, dict) else {"text": part}
+    if (kind := part.get("type") or "text") not in ("text", "input_text", "output_text"):
+        raise UsageError(f"a message has a part of type {brief(kind)}, but only text parts can be trained on")
+    rest |= {
+        f"content.{name}": value for name, value in part.items() if name not in ("type", "text") and value is not None
+    }
+    return string(part.get("text"), "the text of a message's part")
 
 
 def _turns(pairs: Any) -> list[Row]:

@@ -87,6 +87,7 @@ SPEAKERS = [("system", "S"), ("Human", "a"), ("GPT", "b")]
     [
         ({"src": "a", "tgt": "b", "system": "", "label": None}, chat("a", "b")),
         ({"conversations": [{"from": who, "value": text} for who, text in SPEAKERS]}, chat("a", "b", system="S")),
+        ({"messages": chat([{"type": "text", "text": "a"}, "b"], [{"text": "c", "image": None}])}, chat("ab", "c")),
         ({"conversation": chat("a", "b"), "text": None}, chat("a", "b")),
         ({"instruction": "a", "input": "", "output": "b"}, chat("a", "b")),
         ({"instruction": "a", "input": float("nan"), "output": "b"}, chat("a", "b")),
@@ -123,6 +124,7 @@ def test_a_prompt_and_its_completion_are_joined_and_only_the_completion_is_train
         ({"instruction": "a", "output": "b", "history": ["a", "b"]}, "list of [instruction, output] pairs"),
         ({"prompt": "a", "completion": chat("a", "b")}, "but must be a string"),
         ({"prompt": chat("a"), "completion": "b"}, "must be a list of messages"),
+        ({"messages": chat([{"type": "image_url", "image_url": "a.png"}], "b")}, "a part of type 'image_url'"),
         ({"prompt": "a", "chosen": "b"}, "fields ['prompt', 'chosen'], but needs one of"),
     ],
 )
