@@ -20,7 +20,7 @@ from ..config.hub import MODEL_FILES, generation_defaults, model_folder
 from ..config.schema import Config, ConfigSource, load_config
 from ..config.types import brief, user_path
 from ..data import load_tokenizer
-from ..data.prompts import special_ids
+from ..data.prompts import chat_stops, special_ids
 from ..errors import UsageError
 from .blocks import read_box
 from .huggingface import PretrainedWeights, Weight, name_table
@@ -57,7 +57,7 @@ def export(
     tokenizer = load_tokenizer(config)
     with writing(f"export to {folder}"), _draft_of(folder, overwrite) as draft:
         write_weights(draft, tensors, read, dtype, max_shard_size)
-        _write_configs(draft, config, dtype)
+        _write_configs(draft, config, dtype, chat_stops(config, tokenizer))
         tokenizer.save(draft)
         _tell_tokenizer_the_range(draft / "tokenizer_config.json", config)
 
@@ -128,11 +128,11 @@ def _draft_of(folder: Path, overwrite: bool) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_configs(folder: Path, config: Config, dtype: str) -> None:
+def _write_configs(folder: Path, config: Config, dtype: str, stops: dict[str, Any]) -> None:
     special = special_ids(config)
     own_tokenizer = config.tokenizer_source == config.model_name_or_path
     _write_json(folder / "config.json", config.hf_fields | ({} if own_tokenizer else special) | {"torch_dtype": dtype})
-    settings = generation_defaults(config.model_name_or_path) | special
+    settings = generation_defaults(config.model_name_or_path) | special | stops
     settings.pop("_from_model_config", None)
     _write_json(folder / "generation_config.json", {name: v for name, v in settings.items() if v is not None})
 

@@ -24,7 +24,8 @@ TOKENIZER_FILES = (
     "tokenizer.model",
     "spiece.model",
 )
-_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
+_SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, NAMED_CHAT_TEMPLATES)
 _WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 MODEL_FILES = (*_SMALL_FILES, *_WEIGHT_FILES)
 

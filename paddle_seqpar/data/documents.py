@@ -93,15 +93,13 @@ class DocumentWriter:
 
     def _completion(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
         """A token that spans the end of the prompt is trained."""
-        alone, ids = (
-            list(itertools.chain(*self._framed(text_blocks(text, "text")))) for text in (prompt, prompt + completion)
-        )
-        alone = alone[: len(alone) - len(self._tokenizer.suffix_ids)]
+        ids = list(itertools.chain(*self._framed(text_blocks(prompt + completion, "text"))))
+        alone = self._tokenizer.started(self._tokenizer.encode(prompt))
         shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, ids)))
         return ids, [IGNORED_LABEL] * shared + ids[shared:]
 
     def _framed(self, blocks: Iterable[str]) -> Iterator[Sequence[int]]:
-        parts = self._tokenizer.encode_blocks(blocks)
+        parts = self._tokenizer.unframed(self._tokenizer.encode_blocks(blocks))
         if first := next(filter(None, parts), None):
             yield from itertools.chain([self._tokenizer.prefix_ids, first], parts, [self._tokenizer.suffix_ids])
 

@@ -90,7 +90,8 @@ class ExampleWriter:
         if name not in record:
             fields = [field for field in record if record[field] is not None]
             raise UsageError(f"the line has the fields {brief(fields)}, but needs {name}")
-        ids = list(itertools.chain(*self._tokenizer.encode_blocks(text_blocks(record[name], name))))
+        parts = self._tokenizer.encode_blocks(text_blocks(record[name], name))
+        ids = list(itertools.chain(*self._tokenizer.unframed(parts)))
         in_vocabulary([*self._tokenizer.prefix_ids, *ids, *self._tokenizer.suffix_ids], "token id", self._vocab_size)
         return ids
 

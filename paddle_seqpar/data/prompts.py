@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -14,8 +15,10 @@ from ..config.hub import generation_defaults
 from ..config.schema import Config
 from ..config.types import as_list, brief, canonical_keys
 from ..errors import UsageError
-from .chat import ChatFormat
+from .chat import ChatFormat, EndOfTurn
 from .tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger("paddle_seqpar")
 
 
 def special_ids(config: Config) -> dict[str, Any]:
@@ -28,6 +31,29 @@ def special_ids(config: Config) -> dict[str, Any]:
         tokenizer = load_tokenizer(config)
         inherited = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     return fields | {name: value for name, value in inherited.items() if name not in canonical_keys(config.model, {})}
+
+
+def chat_stops(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
+    """What generation_config.json needs, for the model to stop where its chat template ends an answer."""
+    is_chosen = config.chat_template is not None
+    has_own = tokenizer.chat_template is not None and config.tokenizer_source != "bytes"
+    if not ((is_chosen or has_own) and config.architecture.is_language_model):
+        return {}
+    try:
+        end = ChatFormat(tokenizer).end_of_turn()
+    except UsageError as error:  # a model that was never tuned on chats may have any template
+        logger.warning(f"The end of an answer is unknown, so only EOS stops the exported model: {error}")
+        return {}
+    ids = as_list(special_ids(config).get("eos_token_id"))
+    if end.token is not None and end.token not in ids:
+        return {"eos_token_id": [*(token for token in ids if token is not None), end.token]}
+    if end.text is None or not is_chosen:  # stop_strings burden every caller, so they need a reason
+        return {}
+    logger.warning(
+        f"The chat template ends an answer with {brief(end.text)}, which is no token of its own, so it is exported "
+        "in stop_strings; call transformers' generate() with tokenizer=tokenizer"
+    )
+    return {"stop_strings": [end.text]}
 
 
 class Prompt:
@@ -48,6 +74,7 @@ class Prompt:
         ids = self._given_ids(prompt) if self._text is None else self._encode(self._text)
         self.source = self._checked_source(ids) if architecture.encoder_layers else []
         self.ids = [architecture.bos_token_id or 0] if self.source else self._started(ids)
+        self._end = self._chat.end_of_turn() if options.chat and options.stop_token is None else EndOfTurn()
         self.stop_ids = self._stop_ids()
         for what, ids in (
             ("the prompt", self.source or self.ids),
@@ -60,6 +87,11 @@ class Prompt:
         room = architecture.max_positions if architecture.learned_positions else None
         self.limit = options.new_token_limit(len(self.ids), room)
 
+    def is_answered(self, new_ids: Sequence[int]) -> bool:
+        """Whether they have reached an end of turn that is several tokens long."""
+        text = self._end.text
+        return text is not None and text in self._tokenizer.decode(new_ids[-len(text.encode()) - 1 :])
+
     def followed_by(self, new_ids: Sequence[int]) -> str | list[int]:
         """The prompt and its continuation, in the form that the prompt came in. In a chat or T5, the answer alone."""
         if self.source:
@@ -67,7 +99,8 @@ class Prompt:
         if self._text is None:
             return [*self.ids, *new_ids]
         if self._options.chat:
-            return self._tokenizer.decode(new_ids)
+            answer = self._tokenizer.decode([token for token in new_ids if token != self._end.token])
+            return answer.partition(self._end.text)[0] if self._end.text else answer
         # How a token reads may depend on those before it, as with a word's leading space.
         before, whole = self._tokenizer.decode(self.ids), self._tokenizer.decode([*self.ids, *new_ids])
         return self._text + (whole[len(before) :] if whole.startswith(before) else self._tokenizer.decode(new_ids))
@@ -77,6 +110,10 @@ class Prompt:
         if not (self._config.has_model or self._config.tokenizer):
             raise UsageError("text needs a tokenizer; give the Engine the model's config, or give token ids")
         return load_tokenizer(self._config)
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer)
 
     def _given_ids(self, prompt: Any) -> list[int]:
         if self._options.chat:
@@ -88,10 +125,9 @@ class Prompt:
 
     def _encode(self, text: str) -> list[int]:
         if self._options.chat:  # the template writes its own BOS
-            message = {"role": "user", "content": text}
-            return self._ids_of(ChatFormat(self._tokenizer).render([message], add_generation_prompt=True), "the prompt")
-        prefix = self._tokenizer.prefix_ids if self._options.add_bos is None else ()
-        return [*prefix, *self._ids_of(text, "the prompt")]
+            return self._ids_of(self._chat.prompt(text), "the prompt")
+        ids = self._ids_of(text, "the prompt")
+        return self._tokenizer.started(ids) if self._options.add_bos is None else ids
 
     def _ids_of(self, text: str, what: str) -> list[int]:
         try:
@@ -103,7 +139,8 @@ class Prompt:
     def _checked_source(self, ids: list[int]) -> list[int]:
         if self._options.chat or self._options.add_bos:
             raise UsageError("t5 reads the prompt as its source, which has no chat form and no BOS; remove that option")
-        ids = ids if self._text is None else [*ids, *self._tokenizer.suffix_ids]
+        suffix = [] if self._text is None else list(self._tokenizer.suffix_ids)
+        ids = ids if ids[len(ids) - len(suffix) :] == suffix else ids + suffix
         if not ids:
             raise UsageError("the prompt is empty, but t5 needs a source to read")
         return ids
@@ -125,7 +162,8 @@ class Prompt:
 
     def _stop_ids(self) -> list[int]:
         if self._options.stop_token is None:
-            return self._special_ids("eos_token_id")
+            ids = self._special_ids("eos_token_id")
+            return ids if self._end.token is None or self._end.token in ids else [*ids, self._end.token]
         return [token if isinstance(token, int) else self._token_of(token) for token in self._options.stop_token]
 
     def _token_of(self, text: str) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -11,7 +11,12 @@ from .stepper import Stepper, largest, log_probabilities
 
 
 def beam_search(
-    stepper: Stepper, prompt: Sequence[int], limit: int, stop_ids: Collection[int], options: GenerationOptions
+    stepper: Stepper,
+    prompt: Sequence[int],
+    limit: int,
+    stop_ids: Collection[int],
+    options: GenerationOptions,
+    is_finished: Callable[[list[int]], bool] = lambda _: False,
 ) -> list[int]:
     """The best text of at most `limit` new tokens, the last of which may be a stop token."""
     width = options.num_beams
@@ -22,10 +27,10 @@ def beam_search(
         scores = totals[:, None] + log_probabilities(stepper.logits(np.array([b[-1:] or prompt for b in beams])))
         divisor = length**options.length_penalty
         going_on = []
-        # Enough candidates that `width` go on even if every beam's stop tokens are among them.
-        for rank, place in enumerate(largest(scores.ravel(), width * (1 + len(stop_ids)))):
+        # Enough candidates that `width` go on even if every beam's stop tokens and longer ending are among them.
+        for rank, place in enumerate(largest(scores.ravel(), width * (2 + len(stop_ids)))):
             row, token = divmod(int(place), scores.shape[1])
-            if token not in stop_ids and length < limit:
+            if token not in stop_ids and length < limit and not is_finished([*beams[row], token]):
                 going_on.append((row, token))
             elif rank < width:
                 finished.append((scores[row, token] / divisor, [*beams[row], token]))

@@ -50,4 +50,6 @@ def _continue(model: Any, prompt: Prompt, options: GenerationOptions, seed: int)
         logger.warning(f"The text may reach {length} tokens, which is past the model's range of {reach} positions")
     stepper = T5Stepper(model, prompt.source) if prompt.source else DecoderStepper(model)
     search = (stepper, prompt.ids, prompt.limit, prompt.stop_ids, options)
-    return prompt.followed_by(beam_search(*search) if options.num_beams > 1 else sample(*search, seed))
+    if options.num_beams > 1:
+        return prompt.followed_by(beam_search(*search, prompt.is_answered))
+    return prompt.followed_by(sample(*search, seed, prompt.is_answered))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -17,11 +17,12 @@ def sample(
     stop_ids: Collection[int],
     options: GenerationOptions,
     seed: int,
+    is_finished: Callable[[list[int]], bool] = lambda _: False,
 ) -> list[int]:
-    """At most `limit` new tokens, the last of which may be a stop token."""
+    """At most `limit` new tokens, the last of which may be a stop token. `is_finished` finds a longer ending."""
     generator = np.random.default_rng(seed)
     top_p, new = options.top_p, list[int]()
-    while len(new) < limit and not (new and new[-1] in stop_ids):
+    while len(new) < limit and not (new and (new[-1] in stop_ids or is_finished(new))):
         (logits,) = stepper.logits(np.array([new[-1:] or prompt]))
         if options.is_greedy:
             new.append(int(log_probabilities(logits).argmax()))

@@ -41,6 +41,13 @@ def test_pretrained_weights_come_back_as_they_were(family, tmp_path):
     assert sp.build_model(naming(out)).architecture == sp.build_model(config).architecture
 
 
+def test_the_chat_template_and_its_end_of_turn_are_exported(tmp_path):
+    (tmp_path / "chat.jinja").write_text(template := "{% for m in messages %}{{ m.content }}<end>{% endfor %}")
+    sp.export(naming(write_model(tmp_path / "in"), chat_template=str(tmp_path / "chat.jinja")), tmp_path / "out")
+    assert read(tmp_path / "out/generation_config.json")["stop_strings"] == ["<end>"]
+    assert (tmp_path / "out/chat_template.jinja").read_text() == template
+
+
 def train_and_save(config):
     engine = sp.Engine(sp.build_model(config), config)
     engine.train_step(token_batch(0, length=9))
