@@ -3,6 +3,7 @@ import re
 import pytest
 
 from paddle_seqpar.data import open_samples
+from paddle_seqpar.data.converters import convert
 from paddle_seqpar.data.prepare import prepare_corpus
 from paddle_seqpar.errors import UsageError
 
@@ -88,6 +89,16 @@ SPEAKERS = [("system", "S"), ("Human", "a"), ("GPT", "b")]
         ({"src": "a", "tgt": "b", "system": "", "label": None}, chat("a", "b")),
         ({"conversations": [{"from": who, "value": text} for who, text in SPEAKERS]}, chat("a", "b", system="S")),
         ({"messages": chat([{"type": "text", "text": "a"}, "b"], [{"text": "c", "image": None}])}, chat("ab", "c")),
+        (
+            {"src": ["a", "c"], "tgt": ["b", "d"], "label": [0, 1], "system": "S"},
+            chat("a", "b", "c", "d", system="S", untrained=[1]),
+        ),
+        (
+            {"src": ["S", "a", "c"], "tgt": ["ok", "b", "d"], "label": [0, 1, 0], "is_system": 1},
+            chat("a", "b", "c", "d", system="S", untrained=[3]),
+        ),
+        ({"instruction": "a", "output": "b", "system": "S"}, chat("a", "b", system="S")),
+        ({"prompt": chat("a", "b", "c"), "completion": chat("c", "d")[1:]}, chat("a", "b", "c", "d", untrained=[1])),
         ({"conversation": chat("a", "b"), "text": None}, chat("a", "b")),
         ({"instruction": "a", "input": "", "output": "b"}, chat("a", "b")),
         ({"instruction": "a", "input": float("nan"), "output": "b"}, chat("a", "b")),
@@ -99,6 +110,19 @@ SPEAKERS = [("system", "S"), ("Human", "a"), ("GPT", "b")]
 def test_every_shape_of_conversation_gives_what_its_messages_give(tmp_path, row, messages, caplog):
     given, clean = read(tmp_path, row, {"messages": messages})
     assert given == clean and not caplog.text
+
+
+def test_a_label_of_0_leaves_its_answer_untrained(tmp_path):
+    ((_, labels),) = read(tmp_path, {"src": ["q", "q"], "tgt": ["#", "$"], "label": [0, 1]})
+    assert [chr(label) for label in labels if label in list(b"q#$")] == ["$"]
+
+
+def test_sharegpts_tool_turns_become_calls_and_results():
+    turns = [("function_call", '{"name": "f", "arguments": {"x": 1}}'), ("observation", "2")]
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    messages = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
+    row = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": "[]", "id": 1}
+    assert convert(row) == ([{"messages": messages, "tools": "[]"}], ["id"])
 
 
 def test_a_prompt_and_its_completion_are_joined_and_only_the_completion_is_trained(tmp_path):
