@@ -119,15 +119,24 @@ class Tokenizer(ABC):
         """For each of the rising spans of `text`, the span of its `ids` that overlaps it. It takes linear time."""
         character = token = 0  # the last place known to lie between two tokens
 
+        def advance(target: int) -> bool:
+            """To the last such place up to `target` at which the text may stop without a change to its tokens."""
+            nonlocal character, token
+            start = max(character - _CONTEXT, 0)
+            context = self.encode(text[start:character])
+            for cut in range(target, max(character, target - _CONTEXT), -1):
+                joined = self.encode(text[start:cut])
+                if (count := len(joined) - len(context)) >= 0 and joined == context + ids[token : token + count]:
+                    character, token = cut, token + count
+                    break
+            return target - character <= _CONTEXT
+
         def locate(target: int) -> tuple[int, bool]:
             """How many tokens end at or before `target`, and whether the next one starts before it."""
             nonlocal character, token
-            before = text[max(character - _CONTEXT, 0) : character]
-            for cut in range(target, max(character, target - _CONTEXT), -1):
-                part = self.encode_after(before, text[character:cut])
-                if part == ids[token : token + len(part)]:
-                    character, token = cut, token + len(part)
-                    break
+            if not advance(target):  # inside a very long run of one character, more context decides the tokens
+                character = token = 0
+                advance(target)
             # The tokens that are left reach over the target, or read differently when the text stops there.
             count, reached, context = token, character, ids[max(token - 1, 0) : token]
             while reached < target and count < len(ids):

@@ -81,8 +81,14 @@ def test_a_token_that_tokenizer_json_lacks_is_one_token(folder, tmp_path, listed
     assert tokenizer.decode([size]) == "" and tokenizer.fingerprint != fingerprint
 
 
-def test_token_spans_are_the_tokens_that_overlap(folder):
-    tokenizer, text = PretrainedTokenizer(folder), PROSE.encode("ascii", "ignore").decode()[:3000]
+@pytest.mark.parametrize("text", [PROSE, ("a" + " " * 601) * 5, "a  b   " * 500], ids=["words", "runs", "spaces"])
+def test_token_spans_are_the_tokens_that_overlap(folder, text):
+    description = json.loads((folder / "tokenizer.json").read_text())
+    if "a  b" in text:  # as in GPT-2, the last space of a run goes with the next word, if there is one
+        pattern = {"Regex": r" ?\S+|\s+(?!\S)|\s+"}
+        description["pre_tokenizer"] = {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}
+    write(folder / "tokenizer.json", json.dumps(description))
+    tokenizer, text = PretrainedTokenizer(folder), text.encode("ascii", "ignore").decode()[:3000]
     ids = tokenizer.encode(text)
     ends = np.cumsum([len(tokenizer.decode([token])) for token in ids]) - 1  # the first token has an added space
     spans = np.sort(np.random.default_rng(0).choice(range(1, 3000), 600, replace=False)).reshape(-1, 2).tolist()
