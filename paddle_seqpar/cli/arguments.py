@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 
 from .. import __version__
 from ..config.files import parse_yaml
@@ -18,6 +20,7 @@ from ..errors import UsageError
 from .commands import COMMANDS
 
 _FLAGS = {name for name, key in Config.model_fields.items() if key.annotation is bool} | {"resume_from_checkpoint"}
+_TRUTH_VALUES = {"true", "false", "yes", "no", "on", "off", "1", "0", "latest"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,17 +42,36 @@ class _Override(argparse.Action):
         name = ALIASES.get(name, name)
         if text is None and name in Config.model_fields and name not in _FLAGS:
             parser.error(f"{flag} needs a value")
-        options.overrides[name] = "true" if text is None else _value(text, f"the value of {flag}")
+        options.overrides[name] = "true" if text is None else _value(name, text, f"the value of {flag}")
 
 
 def _key_of(flag: str) -> str:
     return flag[2:].lower().replace("-", "_")
 
 
-def _value(text: str, source: str) -> Any:
-    """YAML, except that a plain word is kept whole: a path may well hold ` #` or `: `."""
-    is_yaml = text.lstrip().startswith(("[", "{", "'", '"')) or text in ("null", "Null", "NULL")
-    return parse_yaml(text, source) if is_yaml else text
+def _value(name: str, text: str, source: str) -> Any:
+    """YAML where the key can take what it means. Other text is kept whole: a path may well hold ` #` or `[2024]`."""
+    if text in ("null", "Null", "NULL"):
+        return None
+    if not text.lstrip().startswith(("[", "{", "'", '"')):
+        return text
+    kind = get_origin(Config.model_fields[name].annotation) if name in Config.model_fields else dict
+    if kind is dict:
+        return parse_yaml(text, source)
+    with suppress(UsageError):
+        value = parse_yaml(text, source)
+        if isinstance(value, str | list if kind is tuple else str) and not os.path.lexists(text):
+            return value
+    return text
+
+
+def _with_config_first(argv: Sequence[str]) -> list[str]:
+    """For when a flag whose value is optional took the config, as in `train --bf16 run.yaml`."""
+    taken = [at for at in range(2, len(argv)) if not argv[at].startswith("-")]
+    after_flags = [at for at in taken if _key_of(argv[at - 1]) in _FLAGS and argv[at].lower() not in _TRUTH_VALUES]
+    places = [at for at in taken if argv[at].lower().endswith((".yaml", ".yml"))]
+    places = places or [at for at in after_flags if not os.path.isdir(argv[at])]
+    return [argv[0], argv[places[-1]], *argv[1 : places[-1]], *argv[places[-1] + 1 :]] if places else list(argv)
 
 
 def parse(argv: Sequence[str]) -> tuple[ModuleType, Config, argparse.Namespace]:
@@ -63,13 +85,17 @@ def parse(argv: Sequence[str]) -> tuple[ModuleType, Config, argparse.Namespace]:
         argv = parser.in_own_spelling(argv)
     if not needs_config:
         return command, load_config({}), parser.parse_args(argv[1:])
-    parser.add_argument("config", metavar="CONFIG", help="a YAML file")
+    config = parser.add_argument("config", metavar="CONFIG", help="a YAML file")
     for flag in {found[0] for word in argv if (found := re.match(r"--[^\s=]+", word))}:
         key = _key_of(flag)
         try:
             parser.add_argument(flag, dest=f"override {key}", nargs="?", action=_Override, help=argparse.SUPPRESS)
         except argparse.ArgumentError:
             continue  # the command's own option
+    config.required = False
+    if parser.parse_known_args(argv[1:], argparse.Namespace(overrides={}))[0].config is None:
+        argv = _with_config_first(argv)
+    config.required = True
     options = parser.parse_args(argv[1:], argparse.Namespace(overrides={}))
     return command, load_config(options.config, options.overrides), options
 

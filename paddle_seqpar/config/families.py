@@ -247,7 +247,7 @@ class Bert(Family):
 
     head_class = "BertForPreTraining"
     inert = frozenset(
-        {"directionality", "pooler_type", "layer_norm_type", "num_classes"}
+        {"directionality", "pooler_type", "layer_norm_type"}
         | {f"pooler_{name}" for name in ("fc_size", "num_attention_heads", "num_fc_layers", "size_per_head")}
         | {"sbert_ce_default_activation_function", "sentence_transformers"}
     )

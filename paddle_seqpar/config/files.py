@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +72,8 @@ def parse_yaml(text: str, source: str) -> Any:
         cause = ", ".join(part for part in (error.context, error.problem) if part)
         hint = "; indent with spaces, not tabs" if "\\t" in cause else ""
         hint += "; the text has no-break spaces, which YAML does not take for spaces" if "\xa0" in text else ""
+        if re.search(r"^[^:]*: +([\[{].*[\]}] *[^\s#,]|[*@%`])", "".join(text.splitlines()[line - 1 : line])):
+            hint += "; put quotes around a name that starts with a bracket or a sign"
         raise UsageError(f"{source}, line {line}: not valid YAML: {cause}{hint}") from None
     except yaml.YAMLError as error:
         raise UsageError(f"{source}: not UTF-8 YAML text: {str(error).splitlines()[0]}") from None

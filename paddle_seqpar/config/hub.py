@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import glob
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +28,13 @@ TOKENIZER_FILES = (
 )
 NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, NAMED_CHAT_TEMPLATES)
-_WEIGHT_FILES = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
-MODEL_FILES = (*_SMALL_FILES, *_WEIGHT_FILES)
+SINGLE_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
+MODEL_FILES = (*_SMALL_FILES, SINGLE_NAME, "model-*.safetensors", INDEX_NAME)
 
 
-def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
-    """The local folder of a model. A hub name is downloaded: config and tokenizer, and safetensors with `weights`."""
+def model_folder(name_or_path: str | Path, weight_files: Sequence[str] = ()) -> Path:
+    """The local folder of a model. A hub name is downloaded: its config, its tokenizer and the `weight_files`."""
     path = user_path(name_or_path)
     if path.is_dir():
         return path
@@ -39,7 +42,7 @@ def model_folder(name_or_path: str | Path, *, weights: bool = False) -> Path:
         raise UsageError(f"{path} is a file; give the folder that holds it")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name_or_path)):
         raise UsageError(f"the folder {path} does not exist; give a model's folder or its name on the hub")
-    return _download(str(name_or_path), weights)
+    return _download(str(name_or_path), tuple(weight_files))
 
 
 def generation_defaults(name_or_path: str | None) -> dict[str, Any]:
@@ -49,9 +52,9 @@ def generation_defaults(name_or_path: str | None) -> dict[str, Any]:
 
 
 @functools.cache
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, weight_files: tuple[str, ...]) -> Path:
     hub = import_extra("huggingface_hub", "hub")
-    patterns = list(MODEL_FILES if weights else _SMALL_FILES)
+    patterns = [*_SMALL_FILES, *map(glob.escape, weight_files)]
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own

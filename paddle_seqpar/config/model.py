@@ -1,4 +1,4 @@
-"""Merging `model:` over a pretrained config.json. A field is honoured, known to be harmless, or refused."""
+"""Merging `model:` over a pretrained config.json. A field is honoured, harmless, named as unused, or refused."""
 
 from __future__ import annotations
 
@@ -11,20 +11,33 @@ from ..errors import UsageError
 from .families import FAMILIES, Family
 from .files import read_json
 from .hub import model_folder
-from .rope import one_rope_spelling
-from .types import brief, canonical_keys, lower_case, suggestion, validate
+from .rope import merged_scaling, one_rope_spelling
+from .types import brief, canonical_keys, lower_case, unknown_keys, validate
 
-# What transformers stores beside a model's arithmetic: provenance, output switches and generation defaults.
+# What transformers stores beside a model's arithmetic: provenance and output switches.
 _METADATA = frozenset(
-    """architectures transformers_version transformers.js_config torch_dtype dtype name_or_path use_cache return_dict
-    output_attentions output_hidden_states output_past torchscript use_bfloat16 tf_legacy_loss gradient_checkpointing
-    attn_implementation chunk_size_feed_forward task_specific_params finetuning_task tokenizer_class prefix id2label
-    label2id num_labels problem_type sep_token_id decoder_start_token_id is_decoder unsloth_version unsloth_fixed
-    max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k top_p
-    typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size bad_words_ids
-    num_return_sequences output_scores return_dict_in_generate forced_bos_token_id forced_eos_token_id
-    remove_invalid_values exponential_decay_length_penalty suppress_tokens begin_suppress_tokens""".split()  # noqa: SIM905
+    """architectures transformers_version transformers.js_config name_or_path use_cache return_dict output_attentions
+    output_hidden_states output_past torchscript tf_legacy_loss chunk_size_feed_forward task_specific_params
+    finetuning_task tokenizer_class sep_token_id decoder_start_token_id is_decoder unsloth_version unsloth_fixed
+    output_scores return_dict_in_generate""".split()  # noqa: SIM905
 )
+# Usual in a config.json, where they pass. Whoever writes one under `model:` expects an effect, and is told of none.
+_UNUSED = {
+    name: remedy
+    for names, remedy in {
+        "torch_dtype dtype use_bfloat16": "bf16 and fp16 set the precision",
+        "gradient_checkpointing": "recompute turns activation checkpointing on",
+        "attn_implementation": "kernel chooses the attention kernel",
+        "id2label label2id num_labels problem_type": "only bert can be a classifier",
+        "num_classes": "num_labels sets the number of classes",
+        "prefix": "write it into the data",
+        """max_length min_length do_sample early_stopping num_beams num_beam_groups diversity_penalty temperature top_k
+        top_p typical_p repetition_penalty length_penalty no_repeat_ngram_size encoder_no_repeat_ngram_size
+        bad_words_ids num_return_sequences forced_bos_token_id forced_eos_token_id remove_invalid_values
+        exponential_decay_length_penalty suppress_tokens begin_suppress_tokens""": "generate has options of its own",
+    }.items()
+    for name in names.split()
+}
 _FIXED = {"add_cross_attention": False, "is_encoder_decoder": False, "tie_encoder_decoder": False, "pruned_heads": {}}
 
 
@@ -37,30 +50,54 @@ def resolve_family(overrides: Mapping[str, Any], name_or_path: str | None) -> Fa
         raise UsageError(f"model.model_type is {given}, but must be one of {', '.join(FAMILIES)}")
     family = FAMILIES[model_type]
     inherited, own = (one_rope_spelling(canonical_keys(f, family.aliases, "model.")) for f in (pretrained, overrides))
-    fields = {}
+    if own.get("rope_scaling"):
+        own["rope_scaling"] = merged_scaling(inherited.get("rope_scaling"), own["rope_scaling"])
+    inherited, own = _with_class_names(inherited), _with_class_names(own)
+    fields, faults, unknown = {}, [], []
+    fixed, passing = _FIXED | family.fixed, {*_METADATA, *_UNUSED, *family.inert}
     for name, value in (inherited | own | {"model_type": model_type}).items():
+        is_waived = value is None and (name in inherited or name in fixed or name == "rope_scaling")
         if name in family.model_fields:
             fields[name] = value
-        elif value is None and name in inherited:
+        elif is_waived or name in passing or name.startswith("_"):
             continue
-        elif not (name in _METADATA or name in family.inert or name.startswith("_")):
-            _check_foreign_field(family, model_type, name, value, None if name in own else name_or_path)
-    return validate(family, fields, "model.")
+        elif name in fixed:
+            if not _means(value, fixed[name]):
+                faults.append(f"model.{name} is {brief(value)}, but only {fixed[name]} is supported for {model_type}")
+        elif name in own:
+            unknown.append(name)
+        else:
+            faults.append(
+                f"{name_or_path} sets {brief(name)} to {brief(value)}, which is not supported for {model_type}; "
+                "if it does not change what the model computes, set it to null under `model:`"
+            )
+    faults += unknown_keys(unknown, [*family.model_fields, *family.aliases], "model.")
+    return validate(family, fields, "model.", faults)
 
 
-def _check_foreign_field(family: type[Family], model_type: str, name: str, value: Any, origin: str | None) -> None:
-    fixed = _FIXED | family.fixed
-    if name in fixed:
-        if value is not None and not _means(value, fixed[name]):
-            raise UsageError(f"model.{name} is {brief(value)}, but only {fixed[name]} is supported for {model_type}")
-    elif origin is not None:
-        raise UsageError(
-            f"{origin} sets {brief(name)} to {brief(value)}, which is not supported for {model_type}; "
-            "if it does not change what the model computes, set it to null under `model:`"
-        )
-    elif value is not None or name != "rope_scaling":
-        hint = suggestion(name, [*family.model_fields, *family.aliases]) or "; remove it"
-        raise UsageError(f"unknown key {brief('model.' + name)} for {model_type}{hint}")
+def unused_fields(overrides: Mapping[str, Any], family: Family) -> dict[str, str]:
+    """The fields under `model:` that have no effect, each with the reason."""
+    own = {name: v for name, v in canonical_keys(overrides, family.aliases).items() if v is not None}
+    fields = family.config_json()
+    unused = {name: _UNUSED[name] for name in own if name in _UNUSED and name not in type(family).model_fields}
+    if "id2label" in fields:
+        unused.pop("label2id", None)
+        for name in own.keys() & {"id2label", "label2id"}:
+            if len(fields["id2label"]) != len(own[name] if isinstance(own[name], Mapping) else ()):
+                unused[name] = f"it does not name {len(fields['id2label'])} classes"
+    if fields.get("use_sliding_window") is False:
+        unused |= dict.fromkeys(own.keys() & {"sliding_window", "max_window_layers"}, "use_sliding_window is false")
+    if own.get("rope_theta") not in (None, one_rope_spelling(own).get("rope_theta")):
+        unused["rope_theta"] = "the one inside rope_parameters or rope_scaling holds"
+    return {f"model.{name}": reason for name, reason in unused.items()}
+
+
+def _with_class_names(fields: dict[str, Any]) -> dict[str, Any]:
+    """`label2id` alone says what `id2label` would."""
+    numbers = fields.get("label2id")
+    if fields.get("id2label") or not (isinstance(numbers, Mapping) and numbers):
+        return fields
+    return fields | {"id2label": {str(number): name for name, number in numbers.items()}}
 
 
 def _means(value: Any, expected: Any) -> bool:

@@ -15,7 +15,7 @@ from .architecture import MAX_HEAD_DIM, Architecture
 from .families import FAMILIES, Family
 from .files import read_yaml
 from .keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
-from .model import resolve_family
+from .model import resolve_family, unused_fields
 from .rope import scaled_range
 from .types import brief, canonical_keys, user_path, validate
 
@@ -95,6 +95,23 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
             "to extend it, set max_position_embeddings and rope_theta or rope_scaling under `model:`"
         )
 
+    def unused_keys(self) -> dict[str, str]:
+        """The keys that were given but have no effect, each with the reason."""
+        model = self.architecture
+        conditions = {
+            "mlm_probability": (model.is_language_model or model.num_labels, "only BERT and T5 pre-train with it"),
+            "mean_noise_span_length": (not model.encoder_layers, "only T5 pre-trains with it"),
+            "chat_template": (not model.is_language_model, "only decoders read chats"),
+            "offload_dir": (self.offload != "disk", "offload is not disk"),
+            "scale_loss": (not self.fp16, "fp16 is false"),
+            "min_lr": (self.lr_scheduler_type == "constant", "lr_scheduler_type is constant"),
+            "warmup_ratio": (self.warmup_steps, "warmup_steps is set"),
+            "num_train_epochs": (self.max_steps, "max_steps is set"),
+        }
+        changed = (name for name in conditions if getattr(self, name) != Config.model_fields[name].default)
+        unused = {name: conditions[name][1] for name in changed if conditions[name][0]}
+        return unused | unused_fields(self.model, self._family())
+
     def _degrees(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in LayoutKeys.model_fields if name.endswith("parallel_size")}
 
@@ -166,11 +183,12 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
     values = canonical_keys(source, ALIASES)
     for name, value in canonical_keys(overrides or {}, ALIASES).items():
         values = _with_value(values, name.split(".", 1 if name.startswith("lr_multipliers.") else 3), value)
-    for name in values.keys() - Config.model_fields.keys():
-        if any(name in family.model_fields for family in FAMILIES.values()):
-            raise UsageError(f"{name} belongs to the model: indent it under `model:`, or pass --model.{name}")
+    of_models = {name for family in FAMILIES.values() for name in family.model_fields} - Config.model_fields.keys()
+    misplaced = [name for name in values if name in of_models]
+    faults = [f"{name} belongs to the model: indent it under `model:`, or pass --model.{name}" for name in misplaced]
     # A key left empty takes its default.
-    return validate(Config, {k: v for k, v in values.items() if v is not None or k not in Config.model_fields})
+    kept = {k: v for k, v in values.items() if k not in of_models and (v is not None or k not in Config.model_fields)}
+    return validate(Config, kept, faults=faults)
 
 
 def _with_value(values: Any, path: list[str], value: Any) -> dict[str, Any]:

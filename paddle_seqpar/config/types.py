@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -16,6 +16,8 @@ from ..errors import UsageError
 _REPR = reprlib.Repr()
 _REPR.maxstring = _REPR.maxother = 80
 brief = _REPR.repr  # a user's value as it appears in a message: escaped, and cut short
+
+_MOST_FAULTS = 50  # that one message names
 
 
 def _number(value: Any) -> Any:
@@ -85,6 +87,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
+def unknown_keys(names: Sequence[str], known: Collection[str], prefix: str = "") -> list[str]:
+    """One fault that names them all, each with the key that may be meant; none if there are no `names`."""
+    if not names[1:]:
+        return [f"unknown key {brief(prefix + name)}{suggestion(name, known) or '; remove it'}" for name in names]
+    hints = {name: suggestion(name, known).removeprefix("; ") for name in names[:_MOST_FAULTS]}
+    listed = ", ".join(brief(prefix + name) + (f" ({hint})" if hint else "") for name, hint in hints.items())
+    return [f"{len(names)} unknown keys: {listed}{', ...' if names[_MOST_FAULTS:] else ''}; correct or remove them"]
+
+
 def canonical_keys(values: Mapping[Any, Any], aliases: Mapping[str, str], prefix: str = "") -> dict[str, Any]:
     """The same values under lower-case names, with aliases resolved. Two spellings of one key must agree."""
     result: dict[str, Any] = {}
@@ -98,21 +109,25 @@ def canonical_keys(values: Mapping[Any, Any], aliases: Mapping[str, str], prefix
     return result
 
 
-def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
-    """An instance of `kind`, or a UsageError that names the first bad key, its value and what is allowed."""
-    for name in values:
-        if name not in kind.model_fields:
-            hint = suggestion(name, kind.model_fields) or "; remove it"
-            raise UsageError(f"unknown key {brief(prefix + name)}{hint}")
+def validate(kind: type[S], values: Mapping[str, Any], prefix: str = "", faults: Sequence[str] = ()) -> S:
+    """An instance of `kind`, or a UsageError that names every bad key and value after the caller's own `faults`."""
+    faults = [*faults, *unknown_keys([n for n in values if n not in kind.model_fields], kind.model_fields, prefix)]
     try:
-        return kind.model_validate(values)
+        settings = kind.model_validate({name: value for name, value in values.items() if name in kind.model_fields})
     except ValidationError as errors:
-        error = errors.errors()[0]
+        first_by_key = {error["loc"][:1]: error for error in reversed(errors.errors())}
+        faults += [_fault(error, prefix) for error in reversed(first_by_key.values())]
+    if faults:
+        raise UsageError("; also, ".join(faults[:_MOST_FAULTS]))
+    return settings
+
+
+def _fault(error: Mapping[str, Any], prefix: str) -> str:
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, UsageError):
-        raise cause
+        return str(cause)
     key = prefix + ".".join(str(part) for part in error["loc"][:1])
     if error["type"] == "missing":
-        raise UsageError(f"{key} is required")
+        return f"{key} is required"
     rule = str(cause) if isinstance(cause, ValueError) else error["msg"].replace("Input should", "must")
-    raise UsageError(f"{key} is {brief(error['input'])}, but {rule.partition(', unable to')[0]}")
+    return f"{key} is {brief(error['input'])}, but {rule.partition(', unable to')[0]}"

@@ -1,10 +1,13 @@
 import json
 import logging
+import os
+import shutil
 import tracemalloc
 
 import ml_dtypes
 import numpy as np
 import pytest
+from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -58,6 +61,36 @@ def test_learned_positions_are_repeated_or_cut(tmp_path):
     longer = opened(folder, max_position_embeddings=23).read("embedding.positions")
     np.testing.assert_array_equal(longer, np.concatenate([table, table, table[:3]]))
     np.testing.assert_array_equal(opened(folder, n_positions=4).read("embedding.positions"), table[:4])
+
+
+def test_a_larger_vocabulary_adds_mean_rows_and_says_so(tmp_path, caplog):
+    weights = opened(write_model(tmp_path), vocab_size=FIELDS["llama"]["vocab_size"] + 3)
+    for name in ("embedding.tokens.weight", "head.tokens.weight"):
+        stored = random_parameters("llama")[name]
+        grown = np.concatenate([stored, [stored.mean(0)] * 3])
+        for index in [(), (slice(len(stored) - 1, len(stored) + 2), slice(2, 5))]:
+            np.testing.assert_allclose(weights.read(name, index), grown[index], rtol=1e-6)
+    with caplog.at_level(logging.INFO, "paddle_seqpar"):
+        weights.report()
+    assert f"lm_head.weight grows from {len(stored)} tokens to {len(grown)}" in caplog.text
+
+
+def test_the_index_says_what_to_fetch_from_the_hub(tmp_path, monkeypatch):
+    remote, local = write_model(tmp_path / "hub", shards=2), tmp_path / "cache"
+    for shard in remote.glob("model-*"):
+        shard.rename(remote / shard.name.replace("model-", "part [a] "))
+    (remote / INDEX).write_text((remote / INDEX).read_text().replace("model-", "part [a] "))
+    (remote / "consolidated.safetensors").touch()
+
+    def snapshot_download(name, allow_patterns):
+        local.mkdir(exist_ok=True)
+        for file in filter_repo_objects(os.listdir(remote), allow_patterns=allow_patterns):
+            shutil.copy(remote / file, local)
+        return local
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert_holds(opened(f"tests/{tmp_path.name}"), "llama")
+    assert not (local / "consolidated.safetensors").exists()
 
 
 def test_a_tied_table_may_have_either_name_and_an_unlike_copy_is_reported(tmp_path, caplog):

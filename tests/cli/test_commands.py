@@ -64,6 +64,33 @@ def test_overrides_take_every_usual_form():
     assert (config.architecture.hidden_size, config.chunk_size, config.seed) == (48, None, 8)
 
 
+@pytest.mark.parametrize("name", ["[2024] notes.txt", "[2024]", "{a}.txt", "'tis.txt", '"a" b', "[a]: b"])
+def test_a_path_stays_a_path(name):
+    Path("[2024]").mkdir()
+    config = parse(["train", "run.yaml", "--train_dataset_path", name, "--output_dir", name])[1]
+    assert (*config.train_dataset_path, config.output_dir) == (Path(name), Path(name))
+    assert parse(["train", "run.yaml", "--train_dataset_path", "[a, b]"])[1].train_dataset_path == (
+        Path("a"),
+        Path("b"),
+    )
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train --bf16 run.yaml",
+        "train --packing no --bf16 settings --seed 1",
+        "train --bf16 true --resume_from_checkpoint run.yaml",
+        "train --bf16 --model.mlp_bias run.yaml",
+        "generate --bf16 --chat run.yaml --prompt Hi",
+    ],
+)
+def test_a_flag_without_a_value_may_come_before_the_config(line):
+    Path("settings").write_text(CONFIG)
+    config = parse(line.split())[1]
+    assert config.bf16 and config.max_seq_len == 32
+
+
 @pytest.mark.parametrize(
     "line, cause",
     [
@@ -74,7 +101,9 @@ def test_overrides_take_every_usual_form():
         ("train run.yaml --output_dir", "--output_dir needs a value"),
         ("train run.yaml --output_dir null", "train needs output_dir"),
         ("train run.yaml --max_step 3", "did you mean 'max_steps'"),
-        ("train run.yaml --split [1,", "the value of --split"),
+        ("train run.yaml --split [1,", "split is '[1'"),
+        ("train run.yaml --lr_multipliers {a", "the value of --lr_multipliers"),
+        ("train --bf16 true", "required: CONFIG"),
         ("train run.yaml --tensor_parallel_degree 2", "use sep_parallel_size"),
         ("train run.yaml --train_dataset_path nowhere.txt", "nowhere.txt does not exist"),
         ("train run.yaml --eval_dataset_path bad.jsonl", "bad.jsonl, line 2: input id 999"),

@@ -65,6 +65,7 @@ BAD_FILES = {
     "not tabs": "model:\n\tmodel_type: llama",
     "a space after each colon": "seed:1",
     "no-break spaces": "seed:\xa01\nbf16: true",
+    "put quotes around": "train_dataset_path: [2024] notes.txt",
     "is empty": "# nothing\n",
     "2 YAML documents": "seed: 1\n---\nseed: 2",
     "is not supported": "seed: !!python/object/apply:os.getpid []",
@@ -94,6 +95,16 @@ def test_a_bad_file_gets_one_line_with_the_cause(load, cause):
 def test_an_impossible_layout_is_refused(layout, cause):
     with pytest.raises(UsageError, match=cause):
         load_config({"model": MODEL}, layout)
+
+
+def test_all_unknown_keys_and_bad_values_are_named_at_once():
+    unknown = {f"extra_{n}": 1 for n in range(19)}
+    with pytest.raises(UsageError) as error:
+        load_config(unknown | {"hidden_size": 8, "model": MODEL | {"hiden_act": "relu", "colour": 1}})
+    assert all(f"'{name}'" in str(error.value) for name in [*unknown, "model.hiden_act", "model.colour", "hidden_act"])
+    assert "hidden_size belongs to the model" in str(error.value)
+    with pytest.raises(UsageError, match=r"'sed'.*offload is 'ssd'.*seed is 'x'"):
+        load_config({"sed": 1, "seed": "x", "offload": "ssd"})
 
 
 def test_unset_data_parallelism_takes_the_launchers_other_ranks():

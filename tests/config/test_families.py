@@ -53,6 +53,30 @@ def test_either_rotary_spelling_overrides_either(pretrained):
     assert pretrained(older, rope_parameters={"rope_type": "default", "rope_theta": 9}).rope == Rope(128, 9)
 
 
+def test_an_override_of_the_scaling_changes_only_its_own_fields(pretrained):
+    extra = {"rope_scaling": YARN | {"finetuned": True}}
+    with pytest.raises(UsageError, match=r"rope_scaling\.finetuned.*set to null"):
+        pretrained(extra)
+    assert pretrained(extra, rope_scaling={"finetuned": None}).rope.scaling == YARN
+    llama3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
+    for own in ({"rope_scaling": {"factor": 64}}, {"rope_parameters": {"type": "Llama3", "factor": 64}}):
+        assert pretrained({"rope_scaling": llama3}, **own).rope.scaling == llama3 | {"factor": 64}
+    linear = {"rope_type": "linear", "factor": 2}
+    assert pretrained({"rope_scaling": llama3}, rope_scaling=linear).rope.scaling == linear
+
+
+def test_keys_without_an_effect_are_named():
+    def unused(keys, **model):
+        return sorted(load_config(keys | {"model": {"model_type": "qwen2", **model}}).unused_keys())
+
+    assert unused({"scale_loss": 8, "mlm_probability": 0.3, "min_lr": 1e-6}) == ["mlm_probability", "scale_loss"]
+    named = unused({}, torch_dtype="bfloat16", num_labels=3, sliding_window=8, temperature=2, use_cache=False)
+    assert named == ["model.num_labels", "model.sliding_window", "model.temperature", "model.torch_dtype"]
+    assert unused({}, rope_theta=5, rope_parameters={"rope_theta": 9}) == ["model.rope_theta"]
+    assert unused({}, model_type="bert", num_labels=3, id2label={0: "a", 1: "b"}) == ["model.id2label"]
+    assert unused({}, model_type="bert", num_labels=2, label2id={"b": 0, "a": 1}) == []
+
+
 @pytest.mark.parametrize(
     "fields, cause",
     [

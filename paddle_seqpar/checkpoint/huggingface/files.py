@@ -16,12 +16,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ...config.files import read_json
+from ...config.hub import INDEX_NAME, SINGLE_NAME, model_folder
 from ...config.types import brief
 from ...errors import StorageError, UsageError
 from .names import Weight, stored_shape
 
-SINGLE_NAME = "model.safetensors"
-INDEX_NAME = "model.safetensors.index.json"
 MAX_SHARDS = 10_000
 MAX_TENSORS = 200_000
 MAX_HEADER_BYTES = 32 * 2**20
@@ -58,6 +57,14 @@ class FileTensor:
     def mapped(self) -> np.ndarray:
         """The values, of which only those that are used get read. safetensors' own slices lack the 8-bit floats."""
         return np.memmap(self.path, _FLOAT_TYPES[self.dtype], "r", self.offset, self.shape)
+
+
+def weights_folder(name_or_path: str) -> Path:
+    """The model's folder. From the hub, it fetches the single file, or else the shards that the index names."""
+    folder = model_folder(name_or_path, [SINGLE_NAME, INDEX_NAME])
+    if (folder / SINGLE_NAME).is_file() or not (folder / INDEX_NAME).is_file():
+        return folder
+    return model_folder(name_or_path, sorted(set(_read_index(folder / INDEX_NAME).values())))
 
 
 def find_tensors(folder: Path) -> dict[str, FileTensor]:

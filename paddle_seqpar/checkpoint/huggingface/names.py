@@ -18,6 +18,7 @@ class Weight:
     transposed: bool = False  # stored as [out, in]
     optional: bool = False  # part of a head: if the files lack it, it starts fresh
     positions: bool = False  # a row for each position: the stored rows are cut or repeated to fit
+    tokens: bool = False  # a row for each token: rows are added for a larger vocabulary
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def norm(name: str, stored: str, size: int, bias: bool = False, *, optional: boo
 def _llama(a: Architecture) -> NameTable:
     hidden, inner = a.hidden_size, a.intermediate_size
     queries, keys = a.num_heads * a.head_dim, a.num_kv_heads * a.head_dim
-    weights = [Weight("embedding.tokens.weight", "model.embed_tokens.weight", (a.vocab_size, hidden))]
+    weights = [Weight("embedding.tokens.weight", "model.embed_tokens.weight", (a.vocab_size, hidden), tokens=True)]
     for n in range(a.num_layers):
         ours, theirs = f"layers.{n}", f"model.layers.{n}"
         weights += [
@@ -79,7 +80,7 @@ def _llama(a: Architecture) -> NameTable:
 def _gpt2(a: Architecture) -> NameTable:
     hidden, inner = a.hidden_size, a.intermediate_size
     weights = [
-        Weight("embedding.tokens.weight", "transformer.wte.weight", (a.vocab_size, hidden)),
+        Weight("embedding.tokens.weight", "transformer.wte.weight", (a.vocab_size, hidden), tokens=True),
         Weight("embedding.positions", "transformer.wpe.weight", (a.max_positions, hidden), positions=True),
     ]
     for n in range(a.num_layers):
@@ -102,13 +103,14 @@ def _language_model(a: Architecture, weights: list[Weight], prefix: str, unused:
     """Adds the output table to `weights`, which start with the embedding."""
     if a.tie_embeddings:
         return NameTable(weights, prefix, {"lm_head.weight": weights[0].stored}, unused)
-    return NameTable([*weights, Weight("head.tokens.weight", "lm_head.weight", weights[0].shape)], prefix, {}, unused)
+    output = replace(weights[0], name="head.tokens.weight", stored="lm_head.weight")
+    return NameTable([*weights, output], prefix, {}, unused)
 
 
 def _bert(a: Architecture) -> NameTable:
     hidden, inner, ends = a.hidden_size, a.intermediate_size, "bert.embeddings"
     weights = [
-        Weight("embedding.tokens.weight", f"{ends}.word_embeddings.weight", (a.vocab_size, hidden)),
+        Weight("embedding.tokens.weight", f"{ends}.word_embeddings.weight", (a.vocab_size, hidden), tokens=True),
         Weight("embedding.positions", f"{ends}.position_embeddings.weight", (a.max_positions, hidden), positions=True),
         Weight("embedding.types", f"{ends}.token_type_embeddings.weight", (a.token_types, hidden)),
         *norm("embedding.norm", f"{ends}.LayerNorm", hidden, True),
@@ -135,11 +137,13 @@ def _bert(a: Architecture) -> NameTable:
         weights += linear("head.dense", f"{words}.transform.dense", hidden, hidden, True, optional=True)
         weights += norm("head.norm", f"{words}.transform.LayerNorm", hidden, True, optional=True)
         if a.tie_embeddings:
-            weights.append(Weight("head.bias", f"{words}.bias", (a.vocab_size,), optional=True))
+            weights.append(Weight("head.bias", f"{words}.bias", (a.vocab_size,), optional=True, tokens=True))
             tied = {f"{words}.decoder.weight": weights[0].stored, f"{words}.decoder.bias": f"{words}.bias"}
         else:
-            weights.append(Weight("head.bias", f"{words}.decoder.bias", (a.vocab_size,), optional=True))
-            weights.append(Weight("head.tokens.weight", f"{words}.decoder.weight", weights[0].shape, optional=True))
+            weights.append(Weight("head.bias", f"{words}.decoder.bias", (a.vocab_size,), optional=True, tokens=True))
+            weights.append(
+                replace(weights[0], name="head.tokens.weight", stored=f"{words}.decoder.weight", optional=True)
+            )
     unused = ["embeddings.position_ids", "embeddings.token_type_ids", "cls.*", "classifier.*", "qa_outputs.*"]
     older = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
     return NameTable(weights, "bert.", tied, unused, older)
@@ -147,7 +151,7 @@ def _bert(a: Architecture) -> NameTable:
 
 def _t5(a: Architecture) -> NameTable:
     hidden, inner, heads = a.hidden_size, a.intermediate_size, a.num_heads * a.head_dim
-    weights = [Weight("embedding.tokens.weight", "shared.weight", (a.vocab_size, hidden))]
+    weights = [Weight("embedding.tokens.weight", "shared.weight", (a.vocab_size, hidden), tokens=True)]
     for n in range(a.num_layers):
         crosses = a.reads_source(n)
         ours, theirs = f"layers.{n}", f"decoder.block.{n - a.encoder_layers}" if crosses else f"encoder.block.{n}"

@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ...config.hub import model_folder
 from ...config.schema import Config
 from ...config.types import brief
 from ...errors import UsageError
-from .files import FileTensor, find_tensors
+from .files import FileTensor, find_tensors, weights_folder
 from .names import NameTable, Weight, name_table, stored_shape
 
 _COMPARED_ROWS = 64  # enough to tell a tied copy from a table that was trained apart
@@ -49,7 +48,7 @@ class PretrainedWeights:
     @classmethod
     def of(cls, config: Config) -> PretrainedWeights:
         """The weights of `model_name_or_path`, which are downloaded if need be."""
-        return cls(model_folder(str(config.model_name_or_path), weights=True), name_table(config.architecture))
+        return cls(weights_folder(str(config.model_name_or_path)), name_table(config.architecture))
 
     def report(self) -> None:
         """Logs each way in which the model differs from the files."""
@@ -62,6 +61,8 @@ class PretrainedWeights:
         whole = (tensor.mapped().T if weight.transposed else tensor.mapped())[..., first : first + weight.shape[-1]]
         if weight.positions:
             whole = whole[np.arange(weight.shape[0]) % len(whole)]
+        if len(whole) < weight.shape[0]:
+            return _with_mean_rows(whole, np.arange(weight.shape[0])[index[:1]], index[1:])
         return np.array(whole[index], np.float32, order="C")
 
     def _plain(self, name: str) -> str:
@@ -90,18 +91,31 @@ class PretrainedWeights:
         if not tensor.is_float:
             raise UsageError(f"{tensor.name} in {tensor.path} is {tensor.dtype}, not a float; use unquantized weights")
         if tensor.shape != expected:
-            if not (parts[0].positions and tensor.shape[1:] == expected[1:] and tensor.shape[0]):
+            rows_differ = tensor.shape and tensor.shape[0] and tensor.shape[1:] == expected[1:]
+            grows = rows_differ and parts[0].tokens and tensor.shape[0] < expected[0]
+            if not (grows or (rows_differ and parts[0].positions)):
                 raise UsageError(
                     f"{tensor.name} in {tensor.path} has shape {brief(list(tensor.shape))}, but the model needs "
                     f"{list(expected)}; {_ADVICE}"
                 )
             change = "repeated to fill" if tensor.shape[0] < expected[0] else "cut to"
             note = f"The {tensor.shape[0]} learned positions of {tensor.name} are {change} {expected[0]}"
+            if grows:
+                note = f"{tensor.name} grows from {tensor.shape[0]} tokens to {expected[0]}; new rows start as the mean"
             self._notes.append((logging.INFO, note))
         first = 0
         for part in parts:
             self._sources[part.name] = (part, tensor, first)
             first += part.shape[-1]
+
+
+def _with_mean_rows(stored: np.ndarray, rows: np.ndarray, columns: tuple[slice, ...]) -> np.ndarray:
+    """A new token's logit is then the mean of the old ones', so the model's predictions hardly change."""
+    stored = stored[(slice(None), *columns)]
+    values = stored[rows.clip(max=len(stored) - 1)].astype(np.float32)
+    if (new := rows >= len(stored)).any():
+        values[new] = stored.mean(axis=0, dtype=np.float64)
+    return values
 
 
 def _look_equal(a: FileTensor, b: FileTensor) -> bool:
