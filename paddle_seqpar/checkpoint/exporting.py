@@ -26,8 +26,8 @@ from .blocks import read_box
 from .huggingface import PretrainedWeights, Weight, name_table
 from .huggingface.files import DTYPES, Read, write_weights
 from .manifest import check_files, read_manifest
-from .model_match import check_same_model, with_saved_classifier
-from .run_folder import find_checkpoint, make_durable, writing
+from .model_match import check_same_model, with_saved_head
+from .run_folder import find_checkpoint, make_durable, warn_of_no_checkpoint, writing
 
 SHARD_BYTES = 2 * 10**9
 
@@ -47,7 +47,7 @@ def export(
     Call it in one process. The folder appears whole or not at all. `dtype` is the config's by default.
     """
     config = load_config(config)
-    config = with_saved_classifier(config, find_checkpoint(config))
+    config = with_saved_head(config, find_checkpoint(config), warn=True)
     dtype = dtype or config.dtype
     if dtype not in DTYPES:
         raise UsageError(f"the dtype to export is {brief(dtype)}, but must be one of {', '.join(DTYPES)}")
@@ -72,6 +72,7 @@ def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read]:
                 "train first, or name a checkpoint with --resume_from_checkpoint"
             )
         pretrained = PretrainedWeights.of(config)
+        warn_of_no_checkpoint(config)
         logger.info(f"Exporting {config.model_name_or_path} untrained, as there is no checkpoint")
         pretrained.report()
         kept = {name: parts for name, parts in table.by_stored_name().items() if parts[0].name not in pretrained.fresh}

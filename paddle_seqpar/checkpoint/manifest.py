@@ -12,12 +12,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from ..config.types import brief
 from ..errors import StorageError, UsageError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_AXES = 9
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
+Count = Annotated[int, Field(ge=1, lt=2**63)]
 Index = Annotated[list[Size], Field(min_length=1, max_length=MAX_AXES)]
 FileName = Annotated[str, Field(pattern=r"^[a-z0-9-]{1,100}\.safetensors$")]  # no separator, so never outside
 
@@ -49,6 +50,24 @@ class StoredTensor(_Record):
         return self
 
 
+class DataRecord(_Record):
+    """What gives `consumed_samples` its meaning."""
+
+    fingerprint: dict[str, Any]  # all that decides the samples, by name
+    epoch_samples: Count
+    batch_size: Count  # of a whole step, over all replicas
+    # The two as the run began. Its learning rates and its end were laid out for these.
+    first_epoch_samples: Count
+    first_batch_size: Count
+
+
+class Adapters(_Record):
+    """Marks a checkpoint whose `weights` are only adapters. The other weights are the base model's."""
+
+    base_model: str
+    settings: dict[str, Any]
+
+
 class Progress(_Record):
     global_step: Size
     consumed_samples: Size
@@ -57,12 +76,14 @@ class Progress(_Record):
     loss_scale: Annotated[float, Field(gt=0)] | None = None
     good_steps: Size = 0
     scheduler: dict[str, Any] | None = None
+    data: DataRecord | None = None  # None from a loop of the user's own
 
 
 class Manifest(_Record):
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     model: dict[str, Any] | None  # Hugging Face's fields: a valid `model:`
     architecture: dict[str, Any] | None
+    adapters: Adapters | None = None
     progress: Progress
     files: dict[FileName, Size]
     weights: dict[str, StoredTensor]
@@ -111,6 +132,8 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if not intact:
         raise damaged(path, "it does not match its checksum")
+    if version == 1:  # format 2 only adds fields that may be absent
+        fields["format"] = 2
     try:
         return Manifest.model_validate(fields)
     except ValidationError as errors:

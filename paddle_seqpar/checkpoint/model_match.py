@@ -1,4 +1,4 @@
-"""Whether a checkpoint was saved from a given model. It needs no Paddle."""
+"""Whether a checkpoint was saved from a config's model, and what it adds to that config. It needs no Paddle."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import dataclasses
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ..config.schema import Config, load_config
 from ..config.types import brief, canonical_keys
+from ..data import load_tokenizer
 from ..errors import UsageError
 from .manifest import Manifest, read_manifest
 
@@ -51,12 +53,50 @@ def check_same_model(
             raise another_model(path, f"{name} has shape {manifest.weights[name].shape} there and {list(shape)} here")
 
 
-def with_saved_classifier(config: Config, checkpoint: Path | None) -> Config:
-    """The config with the checkpoint's classes, which training may have taken from its data."""
-    saved = (read_manifest(checkpoint).model or {}) if checkpoint and not config.architecture.causal else {}
+def with_saved_head(config: Config, checkpoint: Path | None, warn: bool = False) -> Config:
+    """The config with what training may have taken from the data or the tokenizer: the classes and the vocabulary."""
+    saved = (read_manifest(checkpoint).model or {}) if checkpoint else {}
     own = {name for name, value in canonical_keys(config.model, {}).items() if value is not None}
-    head = [name for name in ("num_labels", "problem_type", "id2label") if name not in own and "num_labels" in saved]
-    return load_config(config, {f"model.{name}": saved.get(name) for name in head})
+    head = {}
+    grew = saved.get("vocab_size", 0) > config.architecture.vocab_size
+    if grew and config.model_name_or_path and "vocab_size" not in own:
+        head["vocab_size"] = saved["vocab_size"]
+    if "num_labels" in saved and not config.architecture.causal:
+        head |= {name: saved.get(name) for name in ("num_labels", "problem_type", "id2label") if name not in own}
+        ours = json.loads(json.dumps(config.hf_fields))  # as a manifest stores them
+        for name in ("problem_type", "id2label"):
+            given = name in own or (name == "id2label" and "label2id" in own)
+            if not given or ours.get(name) == saved.get(name):
+                continue
+            holds = name == "id2label" and _renumbers(saved[name], ours.get(name) or {})
+            head[name] = saved[name] if holds else ours.get(name)
+            if warn:
+                logger.warning(
+                    f"model.{name} is {brief(ours.get(name))}, but {checkpoint} was trained with "
+                    f"{brief(saved.get(name))}; the {'checkpoint' if holds else 'config'}'s is used"
+                )
+    return load_config(config, {f"model.{name}": value for name, value in head.items()})
+
+
+def with_head_to_train(config: Config, resumed: Path | None, warn: bool = False) -> Config:
+    """A resumed run keeps its checkpoint's head. A new one gets a row for each id of a pretrained model's tokenizer."""
+    if resumed:
+        return with_saved_head(config, resumed, warn)
+    if not config.model_name_or_path or "vocab_size" in canonical_keys(config.model, {}):
+        return config
+    with suppress(UsageError):  # data that is already ids needs no tokenizer; other data says what is wrong with it
+        ids, rows = load_tokenizer(config).vocab_size, config.architecture.vocab_size
+        if ids > rows:
+            if warn:
+                logger.warning(f"The tokenizer has {ids:,} ids and the model {rows:,}, so vocab_size grows to {ids:,}")
+            return load_config(config, {"model.vocab_size": ids})
+    return config
+
+
+def _renumbers(saved: Mapping[str, str], given: Mapping[str, str]) -> bool:
+    """A class may get another name, but not another number: the head's rows would then mean other classes."""
+    numbers = {name.casefold(): number for number, name in saved.items()}
+    return any(numbers.get(name.casefold(), number) != number for number, name in given.items())
 
 
 def another_model(path: Path, difference: str) -> UsageError:

@@ -15,11 +15,12 @@ from pathlib import Path
 from ..config.files import check_writable
 from ..config.schema import Config
 from ..errors import StorageError, UsageError
-from .manifest import check_files, read_manifest
+from .manifest import MANIFEST_NAME, check_files, read_manifest
 
 LOCK_NAME = ".lock"
 METRICS_NAME = "metrics.jsonl"
 TENSORBOARD_NAME = "tensorboard"
+_EARLIER_METRICS = ".metrics-of-earlier-run.jsonl"
 
 logger = logging.getLogger("paddle_seqpar")
 
@@ -52,6 +53,22 @@ def find_checkpoint(config: Config) -> Path | None:
     return found[max(found)] if found else None
 
 
+def warn_of_no_checkpoint(config: Config) -> None:
+    """With a mistyped output_dir, the untrained model's results would pass for the trained one's."""
+    folder = config.output_dir
+    if folder is None:
+        return
+    cause, remedy = "holds no checkpoint" if os.path.isdir(folder) else "does not exist", "correct output_dir"
+    if os.path.isfile(folder / MANIFEST_NAME):
+        cause, remedy = "is a checkpoint, not a run's folder", "give it as --resume_from_checkpoint"
+    weights = (
+        f"the pretrained weights of {config.model_name_or_path}" if config.model_name_or_path else "random weights"
+    )
+    logger.warning(
+        f"output_dir {folder} {cause}, so {weights} are used, without your training; for a trained model, {remedy}"
+    )
+
+
 def check_run(config: Config) -> None:
     """Refuses a training run whose folder is busy or holds another run, or whose checkpoint is missing or cut short."""
     folder = output_dir(config)
@@ -74,7 +91,7 @@ def checkpoint_to_resume(config: Config) -> Path | None:
     if resumed:
         check_files(resumed, read_manifest(resumed), with_optimizer=True)
     found = checkpoints(folder)
-    if found and not config.overwrite_output_dir and not _lies_in(resumed, folder):
+    if found and not config.overwrite_output_dir and not lies_in(resumed, folder):
         raise UsageError(
             f"output_dir {folder} already holds {found[max(found)].name} of another run; continue it with "
             "--resume_from_checkpoint latest, delete it with --overwrite_output_dir true, or choose another output_dir"
@@ -98,25 +115,53 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def make_room(folder: Path, resumed: Path | None, step: int) -> None:
-    """Leaves in the folder only what leads up to `step`. `checkpoint_to_resume` has checked that the user wants it."""
+def outdated_checkpoints(folder: Path, resumed: Path | None, step: int) -> list[Path]:
+    """Those that do not lead up to `step`. They stay until `replace_outdated` has the first one of the new run."""
+    first = step + 1 if lies_in(resumed, folder) else 0
+    return [path for at, path in checkpoints(folder).items() if at >= first]
+
+
+def tidy_up(folder: Path) -> None:
+    """Undoes what an earlier run left unfinished: a save, a deletion, or the replacing of another run."""
     with writing(f"clear {folder}"):
-        for leftover in folder.glob(".checkpoint-*.partial"):
+        for leftover in folder.glob(".*checkpoint-*.partial"):
             shutil.rmtree(leftover)
-        if not _lies_in(resumed, folder):
-            for old in checkpoints(folder).values():
-                _delete(old)
-            (folder / METRICS_NAME).unlink(missing_ok=True)
-            for events in (folder / TENSORBOARD_NAME).glob("events.out.tfevents.*"):
-                events.unlink()
-        elif later := [path for at, path in checkpoints(folder).items() if at > step]:
-            aside = next(path for n in itertools.count(1) if not (path := folder / f"superseded-{n}").exists())
-            aside.mkdir()
-            if (folder / METRICS_NAME).exists():
-                shutil.copy(folder / METRICS_NAME, aside)
-            for path in later:
-                path.rename(aside / path.name)
-            logger.warning(f"Moved the checkpoints after step {step} to {aside}, as this run will write those steps")
+        if (folder / _EARLIER_METRICS).exists():
+            (folder / _EARLIER_METRICS).replace(folder / METRICS_NAME)
+
+
+def keep_earlier_metrics(folder: Path) -> None:
+    """The metrics of outdated checkpoints stay as long as those do."""
+    with writing(f"copy {folder / METRICS_NAME}"):
+        (folder / METRICS_NAME).touch()
+        shutil.copy((folder / METRICS_NAME).replace(folder / _EARLIER_METRICS), folder / METRICS_NAME)
+
+
+def replace_outdated(outdated: list[Path], checkpoint: Path, delete: bool) -> None:
+    """Puts the new checkpoint, which is whole at its `partial_path`, in the place of the outdated ones."""
+    folder = checkpoint.parent
+    with writing(f"replace the earlier checkpoints in {folder}"):
+        aside = unused_path(folder, "superseded")
+        aside.mkdir()
+        for path in filter(os.path.lexists, reversed(outdated)):
+            path.rename(aside / path.name)
+        (folder / _EARLIER_METRICS).rename(aside / METRICS_NAME)
+        partial_path(checkpoint).rename(checkpoint)
+        make_durable(folder)
+        if delete:
+            shutil.rmtree(aside.rename(partial_path(outdated[0])))
+        else:
+            logger.warning(f"Moved {', '.join(path.name for path in outdated)} to {aside}, as this run replaces them")
+
+
+def delete_tensorboard_events(folder: Path) -> None:
+    with writing(f"clear {folder / TENSORBOARD_NAME}"):
+        for events in (folder / TENSORBOARD_NAME).glob("events.out.tfevents.*"):
+            events.unlink()
+
+
+def unused_path(folder: Path, stem: str) -> Path:
+    return next(path for n in itertools.count(1) if not os.path.lexists(path := folder / f"{stem}-{n}"))
 
 
 def prune(folder: Path, keep: int | None) -> None:
@@ -146,7 +191,7 @@ def writing(action: str) -> Iterator[None]:
         ) from None
 
 
-def _lies_in(checkpoint: Path | None, folder: Path) -> bool:
+def lies_in(checkpoint: Path | None, folder: Path) -> bool:
     return checkpoint is not None and any(checkpoint.samefile(path) for path in checkpoints(folder).values())
 
 

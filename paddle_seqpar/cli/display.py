@@ -59,15 +59,16 @@ class Display(logging.Handler):
 
     def write(self, text: str) -> None:
         self._last_line = time.monotonic()
-        if self._bar:
-            self._bar.console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
-            return
-        with suppress(OSError):  # a reader that has gone away is no reason to lose the run
-            print(printable(text), file=sys.stderr, flush=True)
+        with suppress(OSError):  # a reader or a terminal that has gone away is no reason to lose the run
+            if self._bar:
+                self._bar.console.print(printable(text), markup=False, emoji=False, highlight=False, soft_wrap=True)
+            else:
+                print(printable(text), file=sys.stderr, flush=True)
 
     def end_bar(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with suppress(OSError):
+                self._bar.stop()
         self._bar, self._label = None, ""
 
     def _draw(self, label: str, done: int, total: int, status: str) -> None:
@@ -92,7 +93,8 @@ class Display(logging.Handler):
             redirect_stdout=False,
         )
         self._bar.add_task(label, completed=done, total=total, status="")
-        self._bar.start()
+        with suppress(OSError):
+            self._bar.start()
 
 
 @contextmanager

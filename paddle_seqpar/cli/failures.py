@@ -21,14 +21,20 @@ class JobFailed(Exception):
         self.exit_code = exit_code
 
 
+def ending_signals() -> list[signal.Signals]:
+    """SIGTERM, and a closed terminal's SIGHUP unless `nohup` has asked to ignore it."""
+    return [signal.SIGTERM, *([] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP])]
+
+
 @contextmanager
 def interrupted_by_sigterm() -> Iterator[None]:
-    """SIGTERM acts like Ctrl-C, so that a half-written draft is removed."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """SIGTERM and SIGHUP act like Ctrl-C, so that a half-written draft is removed."""
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in ending_signals()}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def is_lost_rank(error: BaseException) -> bool:

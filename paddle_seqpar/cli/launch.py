@@ -65,7 +65,7 @@ def started(folder: Path, ranks: int) -> Iterator[subprocess.Popen[bytes]]:
 def _tie_to_command() -> None:
     die_with_parent()
     # On SIGTERM, which schedulers send to every process, the launcher would kill ranks that are still saving.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
 
 
 def _environment(ranks: int) -> dict[str, str]:

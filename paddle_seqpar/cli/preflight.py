@@ -10,13 +10,18 @@ from .display import current_display
 from .ranks import prepare_process
 
 
-def check_job(config: Config, split: Literal["train", "eval"]) -> None:
+def check_job(config: Config, split: Literal["train", "eval"], checkpoint: Path | None) -> None:
     """Refuses a bad layout, length or data file. This also tokenizes the data, which the ranks then find cached."""
     prepare_process(config)
-    from ..data import open_samples  # NumPy reads the thread count as it loads
+    from ..checkpoint.model_match import with_head_to_train, with_saved_head  # NumPy reads the thread count as it loads
+    from ..data import open_samples
+    from ..data.fingerprint import data_fingerprint
 
     config.check_length()
+    config = (with_head_to_train if split == "train" else with_saved_head)(config, checkpoint)
     open_samples(config, split, progress=show_tokenizing, report=False)
+    if split == "train":
+        data_fingerprint(config)
     if split == "train" and (config.has_eval_data or config.eval_steps):
         open_samples(config, "eval", progress=show_tokenizing, report=False)
 

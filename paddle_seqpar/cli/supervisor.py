@@ -17,7 +17,7 @@ from typing import Any
 
 from ..config.schema import Config
 from .display import current_display, print_result
-from .failures import SAVING_MEMORY, JobFailed
+from .failures import SAVING_MEMORY, JobFailed, ending_signals
 from .launch import LAUNCHER_LOG, rank_log, started
 from .ranks import RankFunction
 
@@ -40,7 +40,7 @@ def supervise(function: RankFunction, config: Config, options: dict[str, Any]) -
         pipe = os.open(folder / "events", os.O_RDWR)  # as a writer too, so that it never reads as ended
         stack.callback(os.close, pipe)
         supervisor = _Supervisor(folder, config.world_size)
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, *ending_signals()):
             stack.callback(signal.signal, number, signal.signal(number, supervisor.note_signal))
         with started(folder, config.world_size) as process:
             supervisor.watch(process, pipe)

@@ -51,7 +51,7 @@ def work(folder: Path) -> int:
     die_with_parent()
     if select.select([sys.stdin], [], [], 0)[0]:
         return 1  # stdin is a pipe from the command, which ended before the line above could take effect
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGHUP])
     reporter = _Reporter(folder)
     reporter.send(kind="started", pid=os.getpid())
     try:

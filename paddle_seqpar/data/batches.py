@@ -25,15 +25,19 @@ class StepBatches:
         self._rows = config.per_device_train_batch_size if shuffle else config.per_device_eval_batch_size
         self._offset, self._stride = replica_index * self._rows, replica_count * self._rows
         self.global_batch_size = self._stride * config.gradient_accumulation_steps
+        self.epoch_samples = len(samples)
         self.steps_per_epoch = -(-len(samples) // self.global_batch_size)
 
-    def micro_batches(self, consumed_samples: int) -> tuple[list[Batch], int]:
+    def micro_batches(self, consumed_samples: int, end: int | None = None) -> tuple[list[Batch], int]:
         """The next step's batches, each of arrays [batch, its longest row], and consumed_samples after them.
 
-        An epoch's last step may be short. Every replica still gets as many batches, filled with rows of padding.
+        The last step of an epoch, or before `end` samples, may be short. Every replica still gets as many batches,
+        filled with rows of padding.
         """
         epoch, first = divmod(consumed_samples, len(self._samples))
         last = min(first + self.global_batch_size, len(self._samples))
+        if end is not None:
+            last = min(last, first + end - consumed_samples)
         batches = []
         for start in range(first + self._offset, last + self._offset, self._stride):
             rows = [self._sample(place, epoch) for place in range(start, min(start + self._rows, last))]

@@ -18,7 +18,7 @@ from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParall
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from .. import distributed, kernels
-from ..checkpoint.manifest import Progress
+from ..checkpoint.manifest import DataRecord, Progress
 from ..config.schema import ConfigSource, load_config
 from ..config.types import user_path
 from ..distributed.param_group import drop_gradient
@@ -58,6 +58,7 @@ class Engine:
         self.seed = self.config.seed
         self.global_step = 0
         self.consumed_samples = 0  # the loop's place in its data; the engine only saves and restores it
+        self.data_record: DataRecord | None = None  # likewise, for the data that `train` counts that place in
         self.step_was_skipped = False
         self._step = step or TrainStep()
         self._own_optimizer = optimizer
@@ -136,6 +137,7 @@ class Engine:
         progress = Progress(
             global_step=self.global_step,
             consumed_samples=int(self.consumed_samples),
+            data=self.data_record,
             seed=self.seed,
             optimizer=type(self._optimizer.rule).__name__,
             loss_scale=scale.value if scale else None,
@@ -149,7 +151,7 @@ class Engine:
         """Restores weights, optimizer, schedule, seed and counters from a checkpoint saved at any layout."""
         progress = load_checkpoint(user_path(path), self.model, self._optimizer)
         self.global_step, self.consumed_samples = progress.global_step, progress.consumed_samples
-        self.seed = progress.seed
+        self.seed, self.data_record = progress.seed, progress.data
         if self._loss_scale and progress.loss_scale:
             self._loss_scale = LossScale(progress.loss_scale, progress.good_steps)
         if isinstance(self._schedule, LRScheduler) and progress.scheduler:

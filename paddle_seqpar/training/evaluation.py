@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import closing
 from threading import Event
 from typing import Any
 
 from .. import distributed
 from ..checkpoint import run_folder
-from ..checkpoint.model_match import with_saved_classifier
+from ..checkpoint.model_match import with_saved_head
 from ..config.schema import ConfigSource
 from ..data import StepBatches, with_classifier
+from ..errors import StorageError
 from .engine import Engine
-from .metrics import MetricsLog, perplexity
+from .metrics import MetricsLog, evaluation_text, perplexity
 from .startup import load_engine, open_batches, say, start_ranks
 from .step import Losses
 from .stopping import any_rank_asks
@@ -23,15 +25,19 @@ def evaluate(config: ConfigSource) -> dict[str, Any]:
     config = start_ranks(config)
     world = distributed.world_group()
     with distributed.agreement(world, "the start of evaluation"):
-        config = with_classifier(with_saved_classifier(config, run_folder.find_checkpoint(config)))
+        config = with_classifier(with_saved_head(config, run_folder.find_checkpoint(config), warn=world.rank == 0))
     batches = open_batches(config, "eval")
     engine, origin = load_engine(config)
     say(f"Evaluating {origin}")
     line = evaluate_batches(engine, batches)
+    say(evaluation_text(line))
     with distributed.agreement(world, "logging"):
         if world.rank == 0:
-            with closing(MetricsLog(config.output_dir, bool(config.report_to))) as log:
-                log.evaluation(line)
+            try:
+                with closing(MetricsLog(config.output_dir, bool(config.report_to))) as log:
+                    log.write(line)
+            except StorageError as error:
+                say(f"The result is not stored: {error}", logging.WARNING)
     return line
 
 

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import logging
-import math
 import time
 from contextlib import ExitStack, closing
+from pathlib import Path
 from threading import Event
 
 from .. import distributed, kernels
 from ..checkpoint import run_folder
-from ..checkpoint.manifest import read_manifest
+from ..checkpoint.manifest import DataRecord, Progress, read_manifest
+from ..checkpoint.model_match import with_head_to_train
 from ..config.schema import Config, ConfigSource
 from ..config.types import brief
 from ..data import StepBatches, with_classifier
+from ..data.fingerprint import changes, data_fingerprint
 from ..models import build_model
 from .engine import Engine
 from .evaluation import evaluate_batches
-from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after
-from .schedule import make_schedule
+from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, was_evaluated
+from .saving import Saver
+from .schedule import Timeline
 from .startup import check_kernel, open_batches, say, start_ranks
 from .stopping import any_rank_asks, stop_requests
 
@@ -33,29 +36,65 @@ def train(config: ConfigSource) -> Engine:
             if world.rank == 0:
                 stack.enter_context(run_folder.locked(run_folder.output_dir(config)))
             facts["checkpoint"] = resumed = run_folder.checkpoint_to_resume(config)
-            if resumed:
-                config = _with_seed(config, read_manifest(resumed).progress.seed)
+            progress = read_manifest(resumed).progress if resumed else None
+            if progress:
+                config = _with_seed(config, progress.seed)
             check_kernel(config)
-            config = with_classifier(config)
+            config = with_classifier(with_head_to_train(config, resumed, warn=world.rank == 0))
         if count := config.architecture.num_labels:
             names = brief(list(config.hf_fields["id2label"].values()))
             say(f"Training a head for {config.architecture.problem}, with num_labels {count}: {names}")
         batches = open_batches(config, "train")
         eval_batches = open_batches(config, "eval") if config.has_eval_data or config.eval_steps else None
-        total_steps = config.max_steps or math.ceil(config.num_train_epochs * batches.steps_per_epoch)
-        engine = Engine(build_model(config, weights=not resumed), config, schedule=make_schedule(config, total_steps))
-        if resumed:
+        timeline = Timeline(config, _data_record(config, batches), progress)
+        engine = Engine(build_model(config, weights=not resumed), config, schedule=timeline.learning_rate)
+        if resumed and progress:
             engine.load(resumed)
-            say(f"Resumed {resumed} at step {engine.global_step} of {total_steps}")
+            _report_resume(resumed, progress, timeline)
+        engine.consumed_samples, engine.data_record = timeline.start, timeline.data
+        run = _Run(engine, batches, eval_batches, timeline, resumed)
         # Only now, with nothing left that could refuse the run, is anything of an earlier one touched.
-        folder, log = run_folder.output_dir(config), None
         with distributed.agreement(world, "preparing output_dir"):
             if world.rank == 0:
-                run_folder.make_room(folder, resumed, engine.global_step)
-                drop_lines_after(folder, engine.global_step)
-                log = stack.enter_context(closing(MetricsLog(folder, bool(config.report_to), engine.global_step + 1)))
-        _Run(engine, batches, eval_batches, total_steps, log).run(stack.enter_context(stop_requests()))
+                run.log = stack.enter_context(closing(run.open_log()))
+        run.run(stack.enter_context(stop_requests()))
     return engine
+
+
+def _data_record(config: Config, batches: StepBatches) -> DataRecord:
+    with distributed.agreement(distributed.world_group(), "the train data") as facts:
+        facts.update(fingerprint := data_fingerprint(config))
+    samples, size = batches.epoch_samples, batches.global_batch_size
+    return DataRecord(
+        fingerprint=fingerprint,
+        epoch_samples=samples,
+        batch_size=size,
+        first_epoch_samples=samples,
+        first_batch_size=size,
+    )
+
+
+def _report_resume(path: Path, progress: Progress, timeline: Timeline) -> None:
+    saved, now, step = progress.data, timeline.data, progress.global_step
+    epochs = timeline.start / now.epoch_samples
+    say(f"Resumed {path} at step {step} of {timeline.total_steps}, after {epochs:.3g} epochs")
+    size = saved.batch_size if saved else now.first_batch_size
+    if size != now.batch_size:
+        say(f"A step now takes {now.batch_size:,} samples in place of {size:,}; the data goes on from the next sample")
+    changed = changes(saved.fingerprint, now.fingerprint) if saved else []
+    if saved is None:
+        say("This checkpoint does not record its data, so a change in the data would not be noticed")
+    elif saved.epoch_samples != now.epoch_samples:
+        changed.append(f"the samples in an epoch (from {saved.epoch_samples:,} to {now.epoch_samples:,})")
+    if changed:
+        say(
+            f"The training data changed since {path}: {', '.join(changed)}. The run goes on after {epochs:.3g} epochs "
+            "of the new data, so in this epoch some of it may be repeated or left out",
+            logging.WARNING,
+        )
+    if step >= timeline.total_steps:
+        key = "max_steps" if timeline.end is None else "num_train_epochs"
+        say(f"Nothing is left to train, as the checkpoint has reached {key}; raise it to go on", logging.WARNING)
 
 
 class _Run:
@@ -66,48 +105,61 @@ class _Run:
         engine: Engine,
         batches: StepBatches,
         eval_batches: StepBatches | None,
-        total_steps: int,
-        log: MetricsLog | None,
+        timeline: Timeline,
+        resumed: Path | None,
     ) -> None:
-        self.engine, self.config = engine, engine.config
-        self.batches, self.eval_batches = batches, eval_batches
-        self.total_steps, self.log = total_steps, log
-        self.architecture = self.config.architecture
+        self.engine, self.config, self.architecture = engine, engine.config, engine.config.architecture
+        self.batches, self.eval_batches, self.timeline = batches, eval_batches, timeline
+        self.log: MetricsLog | None = None
         self.tokens = self.flops = self.seconds = 0.0  # this replica's, since the last line
+        self.resumed, self.saver = resumed, Saver(engine, resumed)
+
+    def open_log(self) -> MetricsLog:
+        step, saver, folder = self.engine.global_step, self.saver, self.saver.folder
+        run_folder.tidy_up(folder)
+        if step < self.timeline.total_steps:
+            if saver.outdated:
+                run_folder.keep_earlier_metrics(folder)
+            # What `eval` measured before any training stays, unless it is part of a run that is being replaced.
+            drop_lines_after(folder, step if saver.continues else -1 if saver.outdated else 0)
+            if not saver.continues:
+                run_folder.delete_tensorboard_events(folder)
+        return MetricsLog(folder, bool(self.config.report_to), step + 1)
 
     def run(self, stop: Event) -> None:
-        while self.engine.global_step < self.total_steps:
+        if self._missed_evaluation():
+            say(f"Making up the evaluation of step {self.engine.global_step}")
+            if not self._evaluate(stop):
+                return
+        while self.engine.global_step < self.timeline.total_steps:
             self._step()
             step = self.engine.global_step
-            last = step == self.total_steps
+            last = step == self.timeline.total_steps
+            self.saver.stop_if_diverged(last)
             saves = last or _is_due(step, self.config.save_steps)
             if saves:  # before evaluating, so that a failure there loses nothing
-                self._save()
-            if self.eval_batches and (last or _is_due(step, self.config.eval_steps)):
-                line = evaluate_batches(self.engine, self.eval_batches, stop)
-                with distributed.agreement(distributed.world_group(), "logging"):
-                    if self.log and line:
-                        self.log.evaluation(line)
+                self.saver.save()
+            if self._evaluation_is_due():
+                self._evaluate(stop)
             if not last and any_rank_asks(stop):
                 if not saves:
-                    self._save()
+                    self.saver.save()
                 say(f"Stopped after step {step}; continue with --resume_from_checkpoint latest")
-                return
+                break
+        self.saver.prune()
 
     def _step(self) -> None:
         engine, world = self.engine, distributed.world_group()
         started = time.perf_counter()
         with distributed.agreement(world, "reading data"):
-            micro_batches, consumed = self.batches.micro_batches(engine.consumed_samples)
+            micro_batches, consumed = self.batches.micro_batches(engine.consumed_samples, self.timeline.end)
         loss_scale = engine.loss_scale
         result = engine.train_step(micro_batches)
         engine.consumed_samples = consumed
         kernels.synchronize()
         seconds = time.perf_counter() - started
         self.seconds += seconds
-        if result.step_was_skipped and engine.loss_scale == loss_scale:  # overflows that find the scale are routine
-            cause = "its loss or gradient is not finite" if any(result.counts.values()) else "none of its labels count"
-            say(f"Step {engine.global_step} made no update: {cause}", logging.WARNING)
+        self.saver.after_step(result, micro_batches[0], loss_scale_fell=engine.loss_scale < loss_scale)
         self.tokens += sum(map(count_tokens, micro_batches))
         if self.config.report_to:
             self.flops += sum(count_flops(self.architecture, batch) for batch in micro_batches)
@@ -133,16 +185,29 @@ class _Run:
         with distributed.agreement(world, "logging"):
             if self.log:
                 board_only = {"flops_per_second_per_device": sum(flops) * per_second_per_device}
-                self.log.training(line, self.total_steps, board_only)
+                self.log.training(line, self.timeline.total_steps, board_only)
 
-    def _save(self) -> None:
-        folder = run_folder.output_dir(self.config)
-        path = run_folder.checkpoint_path(folder, self.engine.global_step)
-        self.engine.save(path)
-        with distributed.agreement(distributed.world_group(), "pruning checkpoints"):
-            if distributed.world_group().rank == 0:
-                run_folder.prune(folder, self.config.save_total_limit)
-        say(f"Saved {path}")
+    def _evaluation_is_due(self) -> bool:
+        step = self.engine.global_step
+        return bool(self.eval_batches) and (step >= self.timeline.total_steps or _is_due(step, self.config.eval_steps))
+
+    def _missed_evaluation(self) -> bool:
+        """Whether the resumed run was stopped between its checkpoint and that step's evaluation."""
+        if not (self.resumed and self._evaluation_is_due()):
+            return False
+        folders = {self.resumed.parent} if self.saver.outdated else {self.resumed.parent, self.saver.folder}
+        found = bool(self.log) and any(was_evaluated(folder, self.engine.global_step) for folder in folders)
+        return not any(distributed.gather_json(found, distributed.world_group()))
+
+    def _evaluate(self, stop: Event) -> bool:
+        assert self.eval_batches
+        line = evaluate_batches(self.engine, self.eval_batches, stop)
+        with distributed.agreement(distributed.world_group(), "logging"):
+            if self.log and line:
+                self.log.evaluation(line)
+        if not line:
+            say(f"The evaluation of step {self.engine.global_step} was stopped; resuming will make it up")
+        return bool(line)
 
 
 def _with_seed(config: Config, seed: int) -> Config:

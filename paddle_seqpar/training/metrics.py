@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import logging
 import math
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..checkpoint.run_folder import METRICS_NAME, TENSORBOARD_NAME, writing
+from ..checkpoint.run_folder import METRICS_NAME, TENSORBOARD_NAME, make_durable, writing
 from ..config.architecture import Architecture
 from ..planning.costs import cross_weights, matmul_weights
 from ..planning.masks import PADDING, Documents
@@ -24,6 +26,14 @@ def perplexity(loss: float) -> float:
         return math.exp(loss)
     except OverflowError:
         return math.inf
+
+
+def evaluation_text(line: dict[str, Any]) -> str:
+    accuracy = f"  eval_accuracy {line['eval_accuracy']:.4f}" if "eval_accuracy" in line else ""
+    return (
+        f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}  eval_ppl {line['eval_ppl']:.4g}  "
+        f"eval_tokens {line['eval_tokens']}{accuracy}"
+    )
 
 
 def count_tokens(batch: dict[str, np.ndarray]) -> int:
@@ -56,26 +66,33 @@ def _document_sizes(keys: Documents, queries: Documents) -> np.ndarray:
 
 def drop_lines_after(folder: Path, step: int) -> None:
     """A run that was killed has logged steps past its checkpoint, and perhaps half a line. They will be run again."""
-    path = folder / METRICS_NAME
+    path, draft = folder / METRICS_NAME, folder / f".{METRICS_NAME}.partial"
     if not path.exists():
         return
-    with writing(f"rewrite {path}"), path.open("r+b") as file:
-        end, open_line = 0, False
-        for line in file:
-            logged, whole = _step_of(line), line.endswith(b"\n")
-            if (logged is None and not whole) or (logged is not None and logged > step):
-                break
-            end, open_line = end + len(line), not whole
-        file.seek(end)
-        file.write(b"\n" * open_line)
-        file.truncate()
+    with writing(f"rewrite {path}"):
+        with path.open("rb") as file, draft.open("wb") as kept:
+            for line in file:
+                logged = _parsed(line).get("global_step")
+                if line.endswith(b"\n") if logged is None else logged <= step:
+                    kept.write(line.removesuffix(b"\n") + b"\n")
+        make_durable(draft)
+        draft.replace(path)
 
 
-def _step_of(line: bytes) -> int | None:
+def was_evaluated(folder: Path, step: int) -> bool:
+    with suppress(OSError), (folder / METRICS_NAME).open("rb") as file:
+        lines = (_parsed(line) for line in file if b"eval_loss" in line)
+        return any(line.get("global_step") == step for line in lines)
+    return False
+
+
+def _parsed(line: bytes) -> dict[str, Any]:
+    """Empty for what is not a line of metrics."""
     try:
-        return int(json.loads(line)["global_step"])
+        fields = json.loads(line)
+        return fields | {"global_step": int(fields["global_step"])}
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return None
+        return {}
 
 
 class MetricsLog:
@@ -95,31 +112,29 @@ class MetricsLog:
             f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  "
             f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{'  (skipped)' if line.get('step_was_skipped') else ''}"
         )
-        self._write(line, board_only | {"perplexity": perplexity(line["loss"])})
+        self.write(line, board_only | {"perplexity": perplexity(line["loss"])})
         logger.info(text, extra={"metrics": line, "total_steps": total_steps})
 
     def evaluation(self, line: dict[str, Any]) -> None:
-        self._write(line, {})
-        accuracy = f"  eval_accuracy {line['eval_accuracy']:.4f}" if "eval_accuracy" in line else ""
-        logger.info(
-            f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}  eval_ppl {line['eval_ppl']:.4g}  "
-            f"eval_tokens {line['eval_tokens']}{accuracy}"
-        )
+        logger.info(evaluation_text(line))  # first, so that a full disk does not take the result with it
+        self.write(line)
 
     def close(self) -> None:
         if self._board:
             self._board.close()
 
-    def _write(self, line: dict[str, Any], board_only: dict[str, float]) -> None:
+    def write(self, line: dict[str, Any], board_only: dict[str, float] | None = None) -> None:
         if self._folder is None:
             return
         path = self._folder / METRICS_NAME
         with writing(f"write {path}"):
             self._folder.mkdir(parents=True, exist_ok=True)
-            with path.open("a", encoding="utf-8") as file:
-                # JSON has no NaN or infinity.
-                file.write(json.dumps({key: x if math.isfinite(x) else None for key, x in line.items()}) + "\n")
-        for key, value in (line | board_only).items():
+            finite = {key: x if math.isfinite(x) else None for key, x in line.items()}  # JSON has no NaN or infinity
+            with path.open("a+b") as file:
+                end = file.tell()
+                is_cut = end and os.pread(file.fileno(), 1, end - 1) != b"\n"  # by a kill
+                file.write(b"\n" * is_cut + json.dumps(finite).encode() + b"\n")
+        for key, value in (line | (board_only or {})).items():
             if self._board and key != "global_step" and math.isfinite(value):
                 tag = key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}"
                 self._board.add_scalar(tag, float(value), line["global_step"])

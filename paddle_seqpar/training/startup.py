@@ -9,6 +9,7 @@ import paddle
 
 from .. import distributed, kernels
 from ..checkpoint import run_folder
+from ..checkpoint.model_match import with_saved_head
 from ..config.schema import Config, ConfigSource, load_config
 from ..data import StepBatches, open_samples
 from ..errors import UsageError
@@ -26,6 +27,9 @@ def load_engine(config: Config) -> tuple[Engine, str]:
     """An engine with the weights of the config's checkpoint, else its initial ones; and which those are, in words."""
     with distributed.agreement(distributed.world_group(), "finding the checkpoint") as facts:
         facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
+        config = with_saved_head(config, checkpoint)
+    if not checkpoint and distributed.world_group().rank == 0:
+        run_folder.warn_of_no_checkpoint(config)
     engine = Engine(build_model(config, weights=not checkpoint), config)
     if checkpoint:
         engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
@@ -49,6 +53,8 @@ def start_ranks(config: ConfigSource) -> Config:
         facts.update({f"model.{name}": value for name, value in config.hf_fields.items()})
         if config.report_to:
             import_extra("tensorboardX", "tensorboard")
+    for name, reason in config.unused_keys().items():
+        say(f"{name} is not used: {reason}", logging.WARNING)
     return config
 
 

@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C as a request to stop after the current step."""
+"""SIGTERM, SIGHUP and Ctrl-C as a request to stop after the current step."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SAME_KEYPRESS_SECONDS = 1.0  # a terminal and a launcher may both pass on one C
 
 @contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """An event that either signal sets. A second Ctrl-C interrupts as usual."""
+    """An event that each of the signals sets. A second Ctrl-C interrupts as usual."""
     requested = threading.Event()
     if threading.current_thread() is not threading.main_thread():  # only the main thread gets signals
         yield requested
@@ -30,7 +30,8 @@ def stop_requests() -> Iterator[threading.Event]:
         elif number == signal.SIGINT and time.monotonic() - first > _SAME_KEYPRESS_SECONDS:
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # as under nohup
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT, *hangup)}
     for number in previous:
         signal.siginterrupt(number, False)  # a collective that is waiting on a socket must not fail with EINTR
     try:

@@ -99,8 +99,15 @@ def test_a_model_field_with_numbers_as_keys_survives(folder):
 
 
 def test_a_newer_format_asks_for_an_upgrade(folder):
-    with pytest.raises(UsageError, match=r"format 2, newer than the format 1 .* upgrade"):
-        reread(folder, '{"format": 2, "anything": "else"}')
+    with pytest.raises(UsageError, match=r"format 3, newer than the format 2 .* upgrade"):
+        reread(folder, '{"format": 3, "anything": "else"}')
+
+
+def test_format_1_reads_as_format_2_with_nothing_lost(folder):
+    manifest = read_manifest(FORMAT_1)
+    added = {"format": 2, "adapters": None, "progress": fields()["progress"] | {"data": None}}
+    assert fields()["format"] == 1 and manifest.model_dump() == fields() | added
+    assert reread(folder, manifest.to_json()) == manifest
 
 
 def test_limits(folder, monkeypatch):

@@ -126,7 +126,9 @@ def train_until_signal(folder, keys, number):
     assert signal.getsignal(number) == before
 
 
-@pytest.mark.parametrize(("layout", "number"), [({"sep": 2}, signal.SIGTERM), ({}, signal.SIGINT)], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "number"), [({"sep": 2}, signal.SIGTERM), ({}, signal.SIGINT), ({}, signal.SIGHUP)], ids=str
+)
 def test_a_signal_saves_and_stops_and_the_resumed_run_is_bit_identical(layout, number, corpus, one_process, tmp_path):
     keys = corpus | {"model": {"attention_dropout": 0.3}, "eval_dataset_path": None}
     unbroken = run_on_ranks(run_training, tmp_path / "unbroken", keys, **layout)
@@ -175,7 +177,8 @@ def test_every_rank_refuses_a_busy_folder_or_a_differing_config(corpus, tmp_path
 
 
 def test_a_diverged_run_still_writes_json(corpus, tmp_path):
-    run_training(tmp_path, corpus | {"learning_rate": 1e30, "fp16": True, "scale_loss": 2, "max_steps": 2})
+    with pytest.raises(UsageError, match=r"diverged: .* since step 2; use bf16"):
+        run_training(tmp_path, corpus | {"learning_rate": 1e30, "fp16": True, "scale_loss": 2, "max_steps": 2})
     first, second = read_metrics(tmp_path)
     assert "step_was_skipped" not in first and first["loss_scale"] == 2
     assert (second["loss"], second["grad_norm"], second["step_was_skipped"]) == (None, None, True)
@@ -195,7 +198,7 @@ def test_tensorboard_gets_losses_perplexity_and_flops_for_whole_epochs(corpus, t
     assert scalars["eval/loss", 2] == pytest.approx(read_metrics(tmp_path, "eval_loss")[0]["eval_loss"])
 
 
-@pytest.mark.parametrize("tail", [b"", b"\n", b'\n{"global_step": 3}\n{"global_step": 1}\n', b'\n{"global_st'])
+@pytest.mark.parametrize("tail", [b"", b"\n", b'\n{"global_step": 3}\n', b'\n{"global_st'])
 def test_resuming_keeps_every_line_up_to_its_step(tail, tmp_path):
     kept = b'\xef\xbb\xbf{"global_step": 1}\r\n\na note\n{"global_step": 2}'
     (tmp_path / "metrics.jsonl").write_bytes(kept + tail)

@@ -10,8 +10,9 @@ from ..ranks import run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:
-    check_weights(config, find_checkpoint(config))
-    check_job(config, "eval")
+    checkpoint = find_checkpoint(config)
+    check_weights(config, checkpoint)
+    check_job(config, "eval", checkpoint)
     run_on_ranks(evaluate_on_rank, config)
 
 

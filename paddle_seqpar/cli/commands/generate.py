@@ -39,6 +39,7 @@ def add_options(parser: ArgumentParser) -> None:
 def run(config: Config, options: Namespace) -> None:
     config = load_config(config, _UNUSED_DEGREES)
     prepare_process(config)
+    from ...checkpoint.model_match import with_saved_head
     from ...checkpoint.run_folder import find_checkpoint
     from ...data.prompts import Prompt
 
@@ -46,8 +47,10 @@ def run(config: Config, options: Namespace) -> None:
     if text is None:
         text = read_text(options.prompt_file, MAX_PROMPT_BYTES).replace("\r\n", "\n").replace("\r", "\n")
     given = {name: getattr(options, name) for name in GenerationOptions.model_fields}
+    checkpoint = find_checkpoint(config)
+    config = with_saved_head(config, checkpoint)
     Prompt(text, GenerationOptions.of(given), config, config.architecture)
-    check_weights(config, find_checkpoint(config))
+    check_weights(config, checkpoint)
     run_on_ranks(generate_on_rank, config, prompt=text, given=given)
 
 

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from ...checkpoint.run_folder import check_run
+from ...checkpoint.run_folder import check_run, find_checkpoint
 from ...config.schema import Config
 from ..preflight import check_job, check_weights
 from ..ranks import is_launched, run_on_ranks
@@ -12,7 +12,7 @@ def run(config: Config, options: Namespace) -> None:
     config.require("train", "train_dataset_path", "output_dir")
     if not is_launched():  # launched ranks would find output_dir taken by their own rank 0
         check_run(config)
-    check_job(config, "train")
+    check_job(config, "train", find_checkpoint(config) if config.resume_from_checkpoint else None)
     if not config.resume_from_checkpoint:
         check_weights(config, None)
     run_on_ranks(train_on_rank, config)
