@@ -1,4 +1,4 @@
-"""Dense float64 attention in numpy, sharing no code with the package."""
+"""Dense float64 attention in numpy, and the comparison with any reference. They share no code with the package."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,34 @@ def as_array(tensor):
     """A float64 copy of a tensor of any float dtype."""
     wide = tensor if tensor.dtype == paddle.float64 else tensor.astype("float32")
     return wide.numpy().astype(np.float64)
+
+
+def largest(array):
+    """The largest finite magnitude."""
+    array = np.asarray(array, np.float64)
+    return np.abs(array[np.isfinite(array)]).max(initial=0)
+
+
+def assert_close(actual, expected, tolerance, what="", *, if_zero=0.0):
+    """No element is further from `expected` than `tolerance` times its largest element, however small that is.
+
+    Terms that cancel leave rounding errors of their own size. So where the reference may be zero in exact arithmetic,
+    give that size as `if_zero`. It replaces the reference's size only if all of the reference is zero up to rounding.
+    """
+    actual, expected = (as_array(x) if isinstance(x, paddle.Tensor) else np.asarray(x) for x in (actual, expected))
+    size = largest(expected)
+    if size < np.finfo(np.float32).eps * if_zero:
+        size = if_zero
+    assert actual.shape == expected.shape, f"shape {actual.shape} is not {expected.shape}: {what}"
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size, equal_nan=False, err_msg=str(what))
+
+
+def assert_gradients_close(actual, expected, tolerance):
+    """Each of the tensors `actual`, by name. One that cancels, such as a key bias's, is relative to the largest."""
+    expected = {name: as_array(expected[name]) for name in actual}
+    size = max(map(largest, expected.values()))
+    for name, grad in actual.items():
+        assert_close(grad, expected[name], tolerance, name, if_zero=size)
 
 
 class Attention(NamedTuple):
@@ -59,12 +87,12 @@ def attention(q, k, v, dout=None, *, scale=None, bias=None, keep=None, dropout=0
     if bias is not None:
         scores = scores + np.asarray(bias, np.float64)[:, distance]
     scores = np.where(visible, scores, -np.inf)
-    largest = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
-    weights = np.exp(scores - largest)
+    top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
+    weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
     probabilities = weights / np.where(total > 0, total, 1)
     with np.errstate(divide="ignore"):
-        lse = (np.log(total) + largest)[..., 0]
+        lse = (np.log(total) + top)[..., 0]
     kept = 1.0 if keep is None else keep / (1 - dropout)
     out = ((probabilities * kept) @ v).transpose(0, 2, 1, 3)
     if dout is None:
@@ -82,6 +110,14 @@ def attention(q, k, v, dout=None, *, scale=None, bias=None, keep=None, dropout=0
     if bias is not None:
         dbias = np.stack([np.bincount(distance.ravel(), head.ravel()) for head in dscores.sum(0)])
     return Attention(out, lse, dq, dk, dv, dbias)
+
+
+def assert_attention_close(actual, expected, tolerance, what=""):
+    """Compares two `Attention`s of standard normal inputs, but for the fields that `actual` leaves as None."""
+    for name, got, want in zip(Attention._fields, actual, expected):
+        if got is not None:
+            # The scores have no gradient if every query sees one key. The terms that cancel then have a size of 1.
+            assert_close(got, want, tolerance, (name, what), if_zero=float(name in ("dq", "dk", "dbias")))
 
 
 def dropout_keep(key, dropout, batch, heads, sq, sk):

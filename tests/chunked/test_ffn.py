@@ -7,9 +7,9 @@ from paddle.distributed import fleet
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
-from tests.context_parallel.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import leaf, summed
 from tests.ranks import on_ranks
-from tests.reference import as_array
+from tests.reference import as_array, assert_close
 
 
 class Modulated(nn.Layer):

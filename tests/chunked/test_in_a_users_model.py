@@ -14,9 +14,9 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from tests import plain
-from tests.context_parallel.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import leaf, summed
 from tests.ranks import on_ranks
-from tests.reference import as_array, as_tensor
+from tests.reference import as_array, as_tensor, assert_close
 
 
 class Model(nn.Layer):

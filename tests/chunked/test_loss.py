@@ -8,9 +8,9 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.chunked import logits as logits_module
 from tests import plain
-from tests.context_parallel.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import leaf, summed
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array, as_tensor
+from tests.reference import as_array, as_tensor, assert_close
 
 VOCABULARY = 13
 

@@ -11,9 +11,9 @@ from paddle.distributed.fleet.utils import recompute as fleet_recompute
 
 import paddle_seqpar as sp
 from paddle_seqpar.context_parallel.tiles import TileAttention
-from tests.context_parallel.cases import assert_close, leaf
+from tests.context_parallel.cases import leaf
 from tests.ranks import on_ranks
-from tests.reference import as_array
+from tests.reference import as_array, assert_close
 
 
 class UsersBlock(nn.Layer):

@@ -8,7 +8,7 @@ import paddle
 import paddle_seqpar as sp
 from paddle_seqpar import distributed, kernels
 from tests import reference
-from tests.reference import as_array, as_tensor
+from tests.reference import as_array, as_tensor, assert_close  # noqa: F401
 
 TOLERANCE = {"float32": 2e-4, "float64": 1e-9, "float16": 1e-2, "bfloat16": 6e-2}
 
@@ -76,11 +76,6 @@ def leaf(array, dtype="float32"):
     return tensor
 
 
-def assert_close(tensor, expected, tolerance, what=""):
-    scale = max(np.abs(expected).max(initial=0), 1)
-    np.testing.assert_allclose(as_array(tensor), expected, rtol=0, atol=tolerance * scale, err_msg=str(what))
-
-
 def summed(tensor, *groups):
     for group in groups:
         tensor = distributed.all_reduce(tensor.detach().clone(), group)
@@ -125,9 +120,6 @@ def _check_as_given(case, group):
     whole = layout.gather(out)
     whole.backward(as_tensor(dout, case.dtype))
 
-    tolerance = TOLERANCE[case.dtype]
-    assert_close(whole, expected.out, tolerance, ("out", case))
-    for name, x in zip(("dq", "dk", "dv"), inputs):
-        assert_close(x.grad, getattr(expected, name), tolerance, (name, case))
-    if case.bias:
-        assert_close(summed(options["bias"].grad, layout.group), expected.dbias, tolerance, ("dbias", case))
+    dbias = summed(options["bias"].grad, layout.group) if case.bias else None
+    actual = reference.Attention(whole, None, *(x.grad for x in inputs), dbias)
+    reference.assert_attention_close(actual, expected, TOLERANCE[case.dtype], case)

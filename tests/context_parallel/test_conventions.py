@@ -13,8 +13,9 @@ from paddle.distributed import fleet
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
-from tests.context_parallel.cases import assert_close, summed
+from tests.context_parallel.cases import summed
 from tests.ranks import on_ranks, run_on_fresh_ranks
+from tests.reference import assert_close
 
 
 @contextmanager

@@ -9,9 +9,9 @@ from paddle_seqpar import distributed
 from paddle_seqpar.kernels import KERNEL_NAMES, kernel_obstacle
 from tests import reference
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array, as_tensor
+from tests.reference import as_array, as_tensor, assert_close
 
-from .cases import Case, assert_close, check_attention, draw_case, leaf, summed
+from .cases import Case, check_attention, draw_case, leaf, summed
 
 
 def kernels():

@@ -8,9 +8,9 @@ from paddle_seqpar import distributed
 from tests import plain
 from tests.models.whole import whole_gradients, whole_weights
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array, as_tensor
+from tests.reference import as_array, as_tensor, assert_close
 
-from .cases import assert_close, leaf, summed
+from .cases import leaf, summed
 
 DOCUMENTS = np.array([[0] * 9 + [1] * 14, [4] * 19 + [-1] * 4])
 

@@ -4,9 +4,9 @@ import pytest
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
-from tests.context_parallel.cases import assert_close, leaf, summed
+from tests.context_parallel.cases import leaf, summed
 from tests.ranks import on_ranks
-from tests.reference import as_tensor
+from tests.reference import as_tensor, assert_close
 
 
 @pytest.mark.parametrize("order", ["interleaved", "contiguous"])

@@ -5,9 +5,9 @@ import pytest
 import paddle_seqpar as sp
 from paddle_seqpar.config.architecture import Rope
 from paddle_seqpar.config.rope import rope_frequencies
-from tests.reference import as_tensor
+from tests.reference import as_tensor, assert_close
 
-from .cases import assert_close, leaf
+from .cases import leaf
 
 LLAMA3 = {
     "rope_type": "llama3",

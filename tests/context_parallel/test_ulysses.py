@@ -7,9 +7,9 @@ from paddle_seqpar import distributed
 from tests import reference
 from tests.plain import dense_attention
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_tensor
+from tests.reference import as_tensor, assert_close
 
-from .cases import assert_close, leaf, summed
+from .cases import leaf, summed
 
 
 def own(array, axis, group):
@@ -53,7 +53,7 @@ def check_ulysses(length, heads, kv_heads):
         assert_close(out, mine(expected.out), 2e-5)
         for x, grad in zip(inputs, expected[2:]):
             if x.size:
-                assert_close(x.grad, mine(grad), 2e-5)
+                assert_close(x.grad, mine(grad), 2e-5, if_zero=1)  # a rank may hold just the query that sees one key
         dscale = paddle.zeros([]) if scale.grad is None else scale.grad
         assert_close(summed(dscale, group), (expected.dq * q).sum() / 0.3, 1e-4)
 

@@ -8,9 +8,9 @@ from paddle import nn
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from tests import reference
-from tests.context_parallel.cases import assert_close, leaf
+from tests.context_parallel.cases import leaf
 from tests.ranks import on_ranks
-from tests.reference import as_tensor
+from tests.reference import as_tensor, assert_close
 
 DOCUMENTS = np.array([[0] * 3 + [1] * 7 + [-1] * 2, [-1] + [0] * 11])
 STOPS = np.array([[3] * 3 + [10] * 7 + [10, 11], [0] + [12] * 11], np.int32)

@@ -155,10 +155,7 @@ class Run:
 
 
 def assert_matches(got, want, tolerance):
-    for name, actual, expected in zip(want._fields, got, want):
-        if expected is not None:
-            size = max(1.0, np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * size, equal_nan=False, err_msg=name)
+    reference.assert_attention_close(got, want, tolerance)
     assert not got.out.transpose(0, 2, 1, 3)[np.isneginf(want.lse)].any(), "a row that sees nothing must be zero"
 
 

@@ -63,12 +63,9 @@ def check(kernel, rng, sq, sk, dim, *, batch=1, kv_heads=1, group=1, dtype="floa
         if bias is not None:
             dbias[own, block.keys.start : block.keys.stop + sq - 1] += as_array(grads.dbias) - 1
 
-    got = [as_array(state.out), as_array(state.lse), as_array(dq), dk, dv, dbias]
+    got = [as_array(state.out), as_array(state.lse), as_array(dq), dk, dv, None if bias is None else dbias]
     wanted = [want.out[:, :, own], want.lse[:, own], want.dq[:, :, own], want.dk, want.dv, want.dbias]
-    for name, result, expected in zip(want._fields, got, wanted):
-        if expected is not None:
-            tolerance = options.get("tolerance", 2e-5) * max(1, np.abs(expected[np.isfinite(expected)]).max(initial=0))
-            np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance, err_msg=f"{name} {sq=} {sk=} {dim=}")
+    reference.assert_attention_close(got, wanted, options.get("tolerance", 2e-5), f"{sq=} {sk=} {dim=}")
     return got
 
 

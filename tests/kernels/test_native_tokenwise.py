@@ -10,7 +10,7 @@ from paddle_seqpar.kernels import native
 from paddle_seqpar.kernels.native import library, tokenwise
 
 from ..pool import cpu_only
-from ..reference import as_array, as_tensor
+from ..reference import as_array, as_tensor, assert_close, largest
 
 pytestmark = cpu_only("a GPU takes none of these paths")
 SIZES = [(1, 1), (3, 7), (70, 33), (300, 1030)]  # the last is enough for two threads
@@ -37,7 +37,8 @@ def compare_with_float64(op, *arrays):
         out.backward(as_tensor(np.random.default_rng(1).normal(size=out.shape), dtype))
         results[dtype] = [as_array(out), *(as_array(x.grad) for x in inputs)]
     for got, want in zip(*results.values()):
-        np.testing.assert_allclose(got, want, rtol=1e-5, atol=5e-6 * max(1, np.abs(want).max()))
+        size = largest(want) or 1  # a layer norm over one column has no gradient: terms of size 1 cancel
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=5e-6 * size)
 
 
 @pytest.mark.parametrize(("rows", "columns"), SIZES)
@@ -78,7 +79,7 @@ def test_cross_entropy_passes(build, rows, columns):
     lse = kernels.row_logsumexp(as_tensor(values), valid)
     grad = kernels.softmax_grad(as_tensor(values), valid, lse, paddle.to_tensor(labels), as_tensor(weights))
     np.testing.assert_allclose(as_array(lse), want_lse, rtol=1e-6)
-    np.testing.assert_allclose(as_array(grad), want * weights[:, None], atol=2e-5)
+    assert_close(grad, want * weights[:, None], 1e-5)
 
 
 @needs_library

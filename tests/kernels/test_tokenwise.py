@@ -10,7 +10,7 @@ from paddle_seqpar import kernels
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.sequence_parallel.linear_ops import weight_grad
 
-from ..reference import as_array, as_tensor
+from ..reference import as_array, as_tensor, assert_close
 
 TOLERANCES = {"float64": 1e-6, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 ACTIVATIONS = {
@@ -31,7 +31,8 @@ def draw(dtype, *shapes):
     return [as_tensor(rng.normal(size=shape), dtype) for shape in shapes]
 
 
-def assert_close(got, want, dtype):
+def assert_rounded(got, want, dtype):
+    assert_close(got, want, TOLERANCES[dtype])
     np.testing.assert_allclose(as_array(got), want, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
 
 
@@ -41,7 +42,7 @@ def check_with_gradients(op, formula, inputs, dtype, frozen=()):
     arrays = [as_array(x) for x in inputs]
     out = op(*inputs)
     assert out.dtype == inputs[0].dtype
-    assert_close(out, formula(*arrays), dtype)
+    assert_rounded(out, formula(*arrays), dtype)
     dout = as_tensor(np.random.default_rng(9).normal(size=out.shape), dtype)
     out.backward(dout)
     for x, array in zip(inputs, arrays):
@@ -50,7 +51,7 @@ def check_with_gradients(op, formula, inputs, dtype, frozen=()):
             assert x.grad is None
         else:
             assert x.grad.dtype == x.dtype
-            assert_close(x.grad, finite_differences(formula, arrays, array, as_array(dout)), dtype)
+            assert_rounded(x.grad, finite_differences(formula, arrays, array, as_array(dout)), dtype)
 
 
 def finite_differences(formula, arrays, varied, dout, step=1e-6):
@@ -102,7 +103,7 @@ def test_activations_far_from_zero(name, monkeypatch):
     for op in (lambda x: kernels.activate(x, name), lambda x: kernels.gated(x, paddle.ones([2]), name)):
         x = paddle.to_tensor([-200.0, 200.0], stop_gradient=False)
         op(x).sum().backward()
-        assert_close(x.grad, [0, 1], "float32")
+        assert_rounded(x.grad, [0, 1], "float32")
 
 
 def test_an_unknown_activation_lists_the_known_ones():
@@ -140,7 +141,7 @@ def test_matmuls(dtype, mixed):
     ]
     for got, want in results:
         assert got.dtype == x.dtype
-        assert_close(got, want, dtype)
+        assert_rounded(got, want, dtype)
 
 
 def test_weight_grad_adds_into_main_grad_without_rounding(dtype):
@@ -148,11 +149,11 @@ def test_weight_grad_adds_into_main_grad_without_rounding(dtype):
     want = np.einsum("bsi,bso->io", as_array(x), as_array(dy))
     plain = weight_grad(x, dy, weight)
     assert plain.dtype == weight.dtype
-    assert_close(plain, want, dtype)
+    assert_rounded(plain, want, dtype)
     weight.main_grad = None
     for _ in range(2):
         assert weight_grad(x, dy, weight) is None
-    assert_close(weight.main_grad, 2 * want, "float32")
+    assert_rounded(weight.main_grad, 2 * want, "float32")
 
 
 @pytest.mark.parametrize("valid_columns", [7, 5])
@@ -163,13 +164,13 @@ def test_cross_entropy_passes(dtype, valid_columns):
     valid = as_array(logits)[:, :valid_columns]
     want_lse = np.logaddexp.reduce(valid, axis=-1)
     lse = kernels.row_logsumexp(logits, valid_columns)
-    assert_close(lse, want_lse, "float32")
+    assert_rounded(lse, want_lse, "float32")
     labels, weights = np.array([4, -100, 0, 7]), np.array([0.5, 2, -1, 3])
     want = np.pad(np.exp(valid - want_lse[:, None]), [(0, 0), (0, 7 - valid_columns)])
     want -= labels[:, None] == np.arange(7)
     grad = kernels.softmax_grad(logits, valid_columns, lse, paddle.to_tensor(labels), as_tensor(weights, "float32"))
     assert grad.dtype == logits.dtype
-    assert_close(grad, want * weights[:, None], dtype)
+    assert_rounded(grad, want * weights[:, None], dtype)
 
 
 def test_logits_with_no_valid_column_add_nothing():

@@ -9,9 +9,8 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.offload import disk
 from tests import plain
-from tests.context_parallel.cases import assert_close
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array
+from tests.reference import as_array, assert_close, assert_gradients_close
 
 from .whole import whole_gradients, whole_weights
 
@@ -64,8 +63,7 @@ def check_against_plain(model, tolerance=2e-5):
     assert_close(loss, float(expected), tolerance)
     grads = whole_gradients(model)
     assert set(grads) == {name for name, p in model.named_parameters() if not p.stop_gradient}
-    for name, grad in grads.items():
-        assert_close(grad, as_array(weights[name].grad), tolerance, name)
+    assert_gradients_close(grads, {name: weight.grad for name, weight in weights.items()}, tolerance)
     real = paddle.to_tensor(DOCUMENTS >= 0)
     assert_close(model(IDS, document_ids=DOCUMENTS)[real], as_array(logits[real]), tolerance)
 
@@ -120,8 +118,7 @@ def test_recompute_and_offload_replay_every_dropout():
         model(IDS, IDS).backward()
         results.append(whole_gradients(model))
         assert len(model.settings.store) == 0
-    for name, grad in results[0].items():
-        assert_close(results[1][name], as_array(grad), 1e-6, name)
+    assert_gradients_close(results[1], results[0], 1e-6)
     model.eval()
     assert float(model(IDS, IDS)) == float(model(IDS, IDS))
 

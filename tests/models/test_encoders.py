@@ -10,10 +10,9 @@ from paddle_seqpar.config.architecture import DistanceBuckets
 from paddle_seqpar.generation import T5Stepper
 from paddle_seqpar.models.distance_bias import bucket_of
 from paddle_seqpar.models.parameters import placement, set_own_part
-from tests.context_parallel.cases import assert_close
 from tests.plain import token_losses
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array
+from tests.reference import as_array, assert_close, assert_gradients_close
 
 from . import plain_encoders as plain
 from .families import BERT, CLASSIFIER, FLAN, T5, bert_batch, classifier_batch, t5_batch, tokens
@@ -42,7 +41,8 @@ def assert_same_gradients(model, loss, expected, weights):
     assert {name: tuple(grad.shape) for name, grad in grads.items()} == {
         weight.name: weight.shape for weight in name_table(model.architecture).weights
     }
-    for name, grad in grads.items():
+    assert_gradients_close(grads, {name: weight.grad for name, weight in weights.items()}, 2e-4)
+    for name, grad in grads.items():  # this is the tighter bound for the small elements of a large gradient
         np.testing.assert_allclose(as_array(grad), as_array(weights[name].grad), rtol=2e-4, atol=2e-5, err_msg=name)
 
 

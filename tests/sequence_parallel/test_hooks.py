@@ -14,6 +14,7 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.sequence_parallel.hooks import reduce_marked_gradients
 from tests.ranks import on_ranks, run_on_ranks
+from tests.reference import assert_close
 
 register = sp.register_sequence_parallel_allreduce_hooks
 both_forms = pytest.mark.parametrize("fuse", [False, True])
@@ -69,7 +70,7 @@ def check_windows(model, windows, after_window=lambda: None):
         after_window()
         for ours, whole in zip(model.parameters(), reference.parameters()):
             expected = model.share(ours, gradient(whole)) * (not ours.stop_gradient)
-            np.testing.assert_allclose(gradient(ours), expected, rtol=1e-4, atol=1e-4)
+            assert_close(gradient(ours), expected, 1e-5)
             ours.clear_gradient(window % 2 == 1)
             if hasattr(ours, "main_grad"):
                 ours.main_grad = None

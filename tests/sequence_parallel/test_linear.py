@@ -13,17 +13,13 @@ from paddle_seqpar.sequence_parallel import linear_ops
 from paddle_seqpar.sequence_parallel.hooks import reduce_marked_gradients
 from paddle_seqpar.sequence_parallel.linear import column_linears
 from tests.ranks import launch, on_ranks, run_on_ranks
+from tests.reference import assert_close
 
 TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3}
 
 
 def part(array, group, axis):
     return array if axis is None else np.split(array, group.nranks, axis)[group.rank]
-
-
-def assert_close(actual, expected, dtype):
-    atol = TOLERANCE[dtype] * np.abs(expected).max()
-    np.testing.assert_allclose(actual.astype("float64").numpy(), expected, atol=atol, rtol=0)
 
 
 def check_pair(group, shape, axis, dtype="float64", fused=False, split=True, frozen=(), main_grad=False, amp=None):
@@ -61,14 +57,14 @@ def check_pair(group, shape, axis, dtype="float64", fused=False, split=True, fro
     reduce_marked_gradients(model.parameters(), group)
 
     assert y.dtype == getattr(paddle, amp or dtype)
-    assert_close(y, part(hidden @ w2 + b2, group, axis), amp or dtype)
+    assert_close(y, part(hidden @ w2 + b2, group, axis), TOLERANCE[amp or dtype])
     for name, (tensor, _, expected, along) in tensors.items():
         grad = getattr(tensor, "main_grad", tensor.grad)
         if name in frozen:
             assert grad is None
         else:
             assert grad.dtype == (paddle.float32 if main_grad and name != "x" else tensor.dtype)
-            assert_close(grad, 2 * part(expected, group, along), amp or dtype)
+            assert_close(grad, 2 * part(expected, group, along), TOLERANCE[amp or dtype])
 
 
 def check_all_pairs(explicit):
@@ -112,9 +108,9 @@ def test_one_gather_feeds_several_weights():
     overlapped = sp.SPInnerOverlapLinear.apply(local, shards[0].detach(), None, False, False, False, group)
     (first.sum() + second.sum() + overlapped.sum()).backward()
     assert gather.call_count == 1
-    assert_close(second, part(x @ weights[1] + bias, group, 1), "float64")
-    assert_close(local.grad, np.tile(2 * weights[0].sum(1) + weights[1].sum(1), [2, 1]), "float64")
-    assert_close(shards[0].grad, x.sum(0)[:, None], "float64")
+    assert_close(second, part(x @ weights[1] + bias, group, 1), TOLERANCE["float64"])
+    assert_close(local.grad, np.tile(2 * weights[0].sum(1) + weights[1].sum(1), [2, 1]), TOLERANCE["float64"])
+    assert_close(shards[0].grad, x.sum(0)[:, None], TOLERANCE["float64"])
     assert not shards[2].grad.numpy().any()
 
 
