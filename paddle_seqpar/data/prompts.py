@@ -51,7 +51,7 @@ def chat_stops(config: Config, tokenizer: Tokenizer) -> dict[str, Any]:
         return {}
     logger.warning(
         f"The chat template ends an answer with {brief(end.text)}, which is no token of its own, so it is exported "
-        "in stop_strings; call transformers' generate() with tokenizer=tokenizer"
+        "in stop_strings; in transformers, pass `tokenizer` to generate(), or `stop_sequence` to a pipeline"
     )
     return {"stop_strings": [end.text]}
 
