@@ -8,7 +8,7 @@ import paddle
 import paddle_seqpar as sp
 from paddle_seqpar import distributed, kernels
 from tests import reference
-from tests.reference import as_array, as_tensor, assert_close  # noqa: F401
+from tests.reference import as_array, as_tensor
 
 TOLERANCE = {"float32": 2e-4, "float64": 1e-9, "float16": 1e-2, "bfloat16": 6e-2}
 

@@ -1,3 +1,5 @@
+import functools
+
 import numpy as np
 import paddle
 import pytest
@@ -33,8 +35,8 @@ def test_all_to_all_puts_every_element_where_the_contract_says(token_axis, token
         np.testing.assert_array_equal(x.grad, x * 2)
 
 
-def check_ulysses(length, heads, kv_heads):
-    group, rng = distributed.sep_group(), np.random.default_rng(0)
+def check_ulysses(length, heads, kv_heads, given_group=None, seed=0):
+    group, rng = given_group or distributed.sep_group(), np.random.default_rng(seed)
     q, k, v, dout = (rng.standard_normal((3, length, n, 4)) for n in (heads, kv_heads, kv_heads, heads))
     expected = reference.attention(q, k, v, dout, causal=True, scale=0.3)
     for token_axis, overlap in np.ndindex(2, 2):
@@ -47,7 +49,7 @@ def check_ulysses(length, heads, kv_heads):
             return own(array, 1, group).swapaxes(axis, 1)
 
         inputs, scale = [leaf(mine(x)) for x in (q, k, v)], leaf(0.3)
-        attention = sp.DistributedAttention(local, gather_idx=token_axis, overlap=bool(overlap))
+        attention = sp.DistributedAttention(local, given_group, gather_idx=token_axis, overlap=bool(overlap))
         out = attention(*inputs, scale, causal=True)
         out.backward(as_tensor(mine(dout)))
         assert_close(out, mine(expected.out), 2e-5)
@@ -64,6 +66,39 @@ def check_ulysses(length, heads, kv_heads):
 )
 def test_any_local_attention_matches_one_process(sep, length, heads, kv_heads):
     run_on_ranks(check_ulysses, length, heads, kv_heads, sep=sep)
+
+
+@on_ranks(mp=2, sep=2)
+def test_a_group_of_the_users_own_is_honoured():
+    """The pairs are neither sep's nor mp's, and each pair has its own data."""
+    pairs = [paddle.distributed.new_group(ranks) for ranks in ([0, 3], [1, 2])]
+    pair = int(paddle.distributed.get_rank() in (1, 2))
+    check_ulysses(7, 3, 1, pairs[pair], seed=pair)
+
+
+@on_ranks(sep=3)
+def test_layers_with_unlike_head_splits_are_alive_at_once():
+    """All forward passes run before the one backward pass, so no layer may use the split that another has left."""
+    group, rng, layout = distributed.sep_group(), np.random.default_rng(0), sp.SequenceLayout(12, 6, order="contiguous")
+    ulysses = [sp.DistributedAttention(dense_attention, gather_idx=1) for _ in range(2)]
+    fpdt = functools.partial(sp.fpdt_attention, layout=layout)
+    loss, checks = 0, []
+    for layer, heads, kv_heads in [
+        (ulysses[0], 7, 7),
+        (fpdt, 5, 1),
+        (ulysses[1], 4, 2),
+        (fpdt, 6, 3),
+        (ulysses[0], 2, 1),
+    ]:
+        q, k, v, dout = (rng.standard_normal((2, 12, n, 4)) for n in (heads, kv_heads, kv_heads, heads))
+        inputs = [leaf(own(x, 1, group)) for x in (q, k, v)]
+        out = layer(*inputs, causal=False)
+        loss += (out * as_tensor(own(dout, 1, group))).sum()
+        checks.append((out, inputs, reference.attention(q, k, v, dout)))
+    loss.backward()
+    for out, inputs, expected in checks:
+        for actual, whole in zip([out, *(x.grad for x in inputs)], [expected.out, *expected[2:5]]):
+            assert_close(actual, own(whole, 1, group), 2e-5)
 
 
 @on_ranks(sep=3)

@@ -85,6 +85,29 @@ def test_six_clipped_steps_agree_with_one_process(layout, accumulation, corpus, 
     assert ours == pytest.approx(theirs, rel=1e-4)
 
 
+def rows_of_an_epoch(folder, path):
+    """The first token of each real row, for each step."""
+    steps, train_step = [], Engine.train_step
+
+    def recording(engine, batches):
+        steps.append([int(row[0]) for batch in batches for row in batch["input_ids"] if row[0] >= 100 > row[1]])
+        return train_step(engine, batches)
+
+    with mock.patch.object(Engine, "train_step", recording):
+        train(config_here(train_dataset_path=path, output_dir=folder, packing=False, per_device_train_batch_size=2))
+    return steps
+
+
+@pytest.mark.parametrize(("dp", "steps"), [(1, 3), pytest.param(2, 2, marks=pytest.mark.slow)])
+def test_sep_ranks_share_their_samples_so_an_epoch_is_no_shorter(dp, steps, tmp_path):
+    path = tmp_path / "five.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": [first, 1, 2, 3]}) + "\n" for first in range(100, 105)))
+    ranks = run_on_ranks(rows_of_an_epoch, tmp_path / "out", path, dp=dp, sep=2)
+    assert [len(rank) for rank in ranks] == [steps] * 2 * dp
+    assert sorted(first for rank in ranks for step in rank for first in step) == sorted([*range(100, 105)] * 2)
+    assert all(ranks.count(rank) == 2 for rank in ranks)
+
+
 def test_metrics_have_the_promised_keys(one_process):
     folder, _ = one_process
     first, last = read_metrics(folder)[0], read_metrics(folder, "global_step")[-1]
