@@ -33,3 +33,12 @@ def after_gradient(parameter: Tensor, hook: object) -> None:
 def share_gradient(parameter: Tensor, gradient: Tensor) -> None:
     """Make `gradient` the parameter's `grad`. Assigning to that would copy it."""
     parameter._copy_gradient_from(gradient)
+
+
+def view_rows(x: Tensor, start: int, stop: int) -> Tensor:
+    """Those rows in x's memory, outside autograd; a scalar is one row. An op would copy the view from `x[a:b]`."""
+    if x.ndim:
+        return x._slice(start, stop)
+    row = paddle.empty([1], x.dtype)
+    x._share_buffer_to(row)
+    return row

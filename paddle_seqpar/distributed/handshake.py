@@ -13,7 +13,12 @@ from ..planning.seeds import derive_seed
 from .collectives import all_gather
 from .mesh import Group
 
-_SHARED_ERRORS = {"UsageError": UsageError, "StorageError": StorageError}
+
+class RankFailed(CommunicationError):
+    """Another rank raised. It is still in touch, so an enclosing agreement passes the cause on."""
+
+
+_SHARED_ERRORS = {"UsageError": UsageError, "StorageError": StorageError, "RankFailed": RankFailed}
 _FAILED = 0  # derive_seed never gives it
 
 
@@ -40,9 +45,9 @@ def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
     failure = None
     try:
         yield facts
-    except CommunicationError:
-        raise
     except Exception as error:
+        if isinstance(error, CommunicationError) and not isinstance(error, RankFailed):
+            raise
         failure = error
     text = json.dumps({"call": subject, **facts}, sort_keys=True, default=str)
     digests = set(_gather_int(_FAILED if failure is not None else derive_seed(text), group))
@@ -64,7 +69,7 @@ def _raise_first_failure(failure: Exception | None, group: Group, subject: str) 
     rank, (kind, message) = next((rank, report) for rank, report in zip(group.ranks, reports) if report)
     if kind in _SHARED_ERRORS:
         raise _SHARED_ERRORS[kind](f"On rank {rank}: {message}")
-    raise CommunicationError(f"Rank {rank} failed in {subject} with {kind}: {message}")
+    raise RankFailed(f"Rank {rank} failed in {subject} with {kind}: {message}")
 
 
 def _describe_difference(facts: list[dict[str, Any]], group: Group, subject: str) -> str:

@@ -1,7 +1,7 @@
-"""Parameters while a stage uses them, and the float32 sums of their gradients. No other file knows `main_grad`.
+"""Parameters while a stage uses them, and the float32 sums of their gradients: on one rank, and then over ranks.
 
-A parameter that has the attribute `main_grad`, as under fleet's mixed precision, keeps its sum there. Any other gets
-its gradient from Paddle's autograd, in `grad`.
+No other file knows `main_grad`. A parameter that has that attribute, as under fleet's mixed precision, keeps its sum
+there. Any other gets its gradient from Paddle's autograd, in `grad`.
 """
 
 from __future__ import annotations
@@ -13,8 +13,10 @@ from contextlib import contextmanager
 import paddle
 from paddle import Tensor, nn
 
-from ..compat.tensors import after_gradient, parameter_table, share_gradient
-from ..kernels import accumulator_dtype, cast
+from ..compat.tensors import after_gradient, parameter_table, share_gradient, view_rows
+from ..kernels import accumulator_dtype, cast, packed
+from .mesh import Mesh
+from .sharding import Piece, buckets, reduce_pieces
 
 
 class ParamGroup:
@@ -98,6 +100,24 @@ def gradient_of(parameter: Tensor) -> Tensor:
     if parameter.grad is None:
         share_gradient(parameter, paddle.zeros_like(parameter))
     return parameter.grad
+
+
+def has_gradient(parameter: Tensor) -> bool:
+    return getattr(parameter, "main_grad", None) is not None or parameter.grad is not None
+
+
+@paddle.no_grad()
+def reduce_gradients(pieces: Sequence[Piece], mesh: Mesh) -> None:
+    """Give each piece its rows of the gradient, summed over sep, sharding and dp. Whole gradients are freed on the way.
+
+    A missing gradient counts as zeros.
+    """
+    for bucket in buckets(pieces):
+        slices = [view_rows(packed(gradient_of(piece.parameter)), *piece.slice) for piece in bucket]
+        for piece, total in zip(bucket, reduce_pieces(bucket, slices, mesh)):
+            piece.gradient = total
+            if piece.is_last:
+                drop_gradient(piece.parameter)
 
 
 def drop_gradient(parameter: Tensor) -> None:

@@ -47,6 +47,8 @@ class PretrainingHead(Head):
         self.bias = create_weight_shard(self, [-(-architecture.vocab_size // mp.nranks)], UNSET, mp, axis=0)
         self.bias.whole_size = architecture.vocab_size
         self.order = Classifier(architecture, 2, rate=0.0)
+        for parameter in self.order.parameters():
+            parameter.may_be_unused = True  # a batch need not have its labels
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.norm(activate(self.dense(hidden), self.activation))

@@ -18,12 +18,13 @@ from ..checkpoint.manifest import MANIFEST_NAME, Manifest, Progress, StoredTenso
 from ..checkpoint.model_match import another_model, architecture_fields, check_same_model
 from ..checkpoint.run_folder import make_durable, partial_path, writing
 from ..config.types import brief, user_path
+from ..distributed.sharding import row_count
 from ..errors import StorageError, UsageError
 from ..kernels.precision import HALF_DTYPES
 from ..models import placement
 from ..planning.masks import Span
-from .optimizer import MeshOptimizer, Piece, is_first_copy
-from .shares import row_count
+from .optimizer import MeshOptimizer, is_first_copy
+from .update_rules import State
 
 
 class _Box(NamedTuple):
@@ -38,7 +39,7 @@ def save_checkpoint(
     path: Path, model: Any, optimizer: MeshOptimizer, progress: Progress, model_fields: dict[str, Any] | None
 ) -> None:
     """Every rank writes what it owns into a hidden folder, which gets its name only when it is whole."""
-    world, partial, action = distributed.world_group(), partial_path(path), f"save {path}"
+    world, partial, action = optimizer.mesh.world, partial_path(path), f"save {path}"
     with distributed.agreement(world, "saving a checkpoint"), writing(action):
         if world.rank == 0:
             if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
@@ -69,31 +70,25 @@ def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
 
 @paddle.no_grad()
 def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> Progress:
-    tensors = _tensors(model)
+    mesh, tensors = distributed.Mesh.current(), _tensors(model)
     own_shapes = {name: _box(tensor).whole_shape for name, tensor in tensors.items()}
-    shapes = {
-        name: shape
-        for stage in distributed.gather_json(own_shapes, distributed.pp_group())
-        for name, shape in stage.items()
-    }
-    with distributed.agreement(distributed.world_group(), "loading a checkpoint") as facts:
+    shapes = {name: shape for stage in distributed.gather_json(own_shapes, mesh.pp) for name, shape in stage.items()}
+    with distributed.agreement(mesh.world, "loading a checkpoint") as facts:
         manifest = read_manifest(path)
         facts["the checkpoint's step"] = manifest.progress.global_step
-        check_same_model(
-            path, manifest, getattr(model, "architecture", None), shapes, distributed.world_group().rank == 0
-        )
+        check_same_model(path, manifest, getattr(model, "architecture", None), shapes, mesh.world.rank == 0)
         check_files(path, manifest, with_optimizer=optimizer is not None)
-        if optimizer is not None and manifest.progress.optimizer != type(optimizer.rule).__name__:
+        if optimizer is not None and manifest.progress.optimizer != optimizer.rule.name:
             raise UsageError(
                 f"{path} holds the state of {brief(manifest.progress.optimizer)}, but the optimizer is "
-                f"{type(optimizer.rule).__name__}; use the same one, or load only the weights with load_weights"
+                f"{optimizer.rule.name}; use the same one, or load only the weights with load_weights"
             )
         for name, tensor in tensors.items():
             _fill(tensor, path, name, manifest.weights[name], _box(tensor))
-        for piece, state in optimizer.state() if optimizer else ():
-            if piece.master.dtype != piece.parameter.dtype:
-                _fill(piece.master, path, piece.name, manifest.weights[piece.name], _box(piece.parameter, piece.rows))
-            for name, tensor, box in _state_boxes(piece, state):
+        for state in optimizer.rule.states() if optimizer else ():
+            if state.master.dtype != state.parameter.dtype:
+                _fill(state.master, path, state.name, manifest.weights[state.name], _box(state.parameter, state.rows))
+            for name, tensor, box in _state_boxes(state):
                 if name in manifest.optimizer:  # a parameter that was frozen starts with fresh state
                     _fill(tensor, path, name, manifest.optimizer[name], box)
     return manifest.progress
@@ -116,12 +111,12 @@ def _box(parameter: Tensor, rows: Span | None = None) -> _Box:
     return _Box(list(where.whole_shape) or [1], start, tuple(slice(size) for size in shape))
 
 
-def _state_boxes(piece: Piece, state: dict[str, Tensor]) -> Iterator[tuple[str, Tensor, _Box]]:
-    for slot, tensor in state.items():
-        if tensor.shape == piece.master.shape and not slot.endswith("_pow_acc"):
-            yield f"{piece.name}/{slot}", tensor, _box(piece.parameter, piece.rows)
+def _state_boxes(state: State) -> Iterator[tuple[str, Tensor, _Box]]:
+    for slot, tensor in state.slots.items():
+        if tensor.shape == state.master.shape and not slot.endswith("_pow_acc"):
+            yield f"{state.name}/{slot}", tensor, _box(state.parameter, state.rows)
         elif tensor.size == 1:  # a counter, the same for all pieces of a parameter
-            yield f"{piece.name}/{slot}", tensor, _Box([1], [0], (slice(1),))
+            yield f"{state.name}/{slot}", tensor, _Box([1], [0], (slice(1),))
         else:
             raise UsageError(
                 f"the optimizer's {slot} has shape {list(tensor.shape)}; a checkpoint holds only scalars and state "
@@ -131,19 +126,20 @@ def _state_boxes(piece: Piece, state: dict[str, Tensor]) -> Iterator[tuple[str, 
 
 @paddle.no_grad()
 def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[str, Any]:
-    rank = distributed.world_group().rank
+    mesh = optimizer.mesh
+    rank = mesh.world.rank
     weights, states = BlockWriter(folder, f"weights-{rank:05d}"), BlockWriter(folder, f"optimizer-{rank:05d}")
-    owned = [(piece, state) for piece, state in optimizer.state() if piece.is_first_copy]
-    for piece, _ in owned:
-        _write(weights, piece.name, piece.master, _box(piece.parameter, piece.rows))
-    if distributed.replica()[0] == distributed.sep_group().rank == 0:
+    owned = [state for state in optimizer.rule.states() if mesh.dp.rank == 0 and is_first_copy(state.parameter, mesh)]
+    for state in owned:
+        _write(weights, state.name, state.master, _box(state.parameter, state.rows))
+    if mesh.replica[0] == mesh.sep.rank == 0:
         for name, tensor in _tensors(model).items():
-            if name not in optimizer.parameters and is_first_copy(tensor):
+            if name not in optimizer.parameters and is_first_copy(tensor, mesh):
                 _write(weights, name, tensor, _box(tensor))
     weights.flush()
-    for piece, state in owned:
-        own_box = _box(piece.parameter, piece.rows)
-        for name, tensor, box in _state_boxes(piece, state):
+    for state in owned:
+        own_box = _box(state.parameter, state.rows)
+        for name, tensor, box in _state_boxes(state):
             if box == own_box or not any(own_box.start):  # one piece saves the counters
                 _write(states, name, tensor, box)
     states.flush()

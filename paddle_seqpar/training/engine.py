@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -19,17 +20,16 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from .. import distributed, kernels
 from ..checkpoint.manifest import DataRecord, Progress
+from ..compat.optimizers import scheduler_of
 from ..config.schema import ConfigSource, load_config
 from ..config.types import user_path
-from ..distributed.param_group import drop_gradient
 from ..errors import UsageError
 from ..generation.generate import generate
+from ..models.context import agreement_in_replica
 from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
-from .optimizer import MeshOptimizer
-from .parameter_groups import check_patterns, freeze
+from .optimizer import LossScale, MeshOptimizer, apply_patterns, stages_of_tied
 from .pipeline import Pipeline
-from .precision import LossScale
 from .schedule import Schedule, make_schedule
 from .step import Losses, MicroBatch, StepResult, TrainStep, add_by_term, by_term, run_micro_batches
 
@@ -60,26 +60,22 @@ class Engine:
         self.consumed_samples = 0  # the loop's place in its data; the engine only saves and restores it
         self.data_record: DataRecord | None = None  # likewise, for the data that `train` counts that place in
         self.step_was_skipped = False
+        self._mesh = mesh = distributed.Mesh.current()
         self._step = step or TrainStep()
         self._own_optimizer = optimizer
         self._schedule = self._choose_schedule(schedule, optimizer)
 
         parameters = dict(self.model.named_parameters())
-        check_patterns(list(parameters), self.config)
-        freeze(parameters, self.config)
+        apply_patterns(parameters, self.config, mesh)
         needs_scale = any(parameter.dtype == paddle.float16 for parameter in parameters.values())
         self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
         trains = any(not parameter.stop_gradient for parameter in parameters.values())
         self._pipeline = None
-        if distributed.pp_group().nranks > 1:
+        if mesh.pp.nranks > 1:
+            stages_of_tied(parameters, mesh)  # refuses names that clash
             with distributed.reporting_lost_ranks():
-                self._pipeline = Pipeline(self.model, self._step)
-        elif (
-            self.model is model
-            and trains
-            and distributed.world_group().nranks > 1
-            and "_fleet_model" not in vars(model)
-        ):
+                self._pipeline = Pipeline(self.model, self._step, mesh.pp)
+        elif self.model is model and trains and mesh.world.nranks > 1 and "_fleet_model" not in vars(model):
             # This makes the replicas' weights equal. The wrapper leaves hooks on them, so it must live as they do.
             with distributed.reporting_lost_ranks():
                 vars(model)["_fleet_model"] = fleet.distributed_model(model)
@@ -95,7 +91,7 @@ class Engine:
         whole on every rank of a replica. A step with no label that counts, or a non-finite one, changes nothing.
         """
         optimizer = self._optimizer
-        learning_rate = self._set_learning_rate()
+        learning_rate = self._learning_rate()
         self.model.train()
         waiting, counts = self._prepare(micro_batches)
         losses, norm, skipped = Losses({}, counts), 0.0, True
@@ -103,13 +99,12 @@ class Engine:
             if any(counts.values()):
                 weights = {term: self.loss_scale / count if count else 0.0 for term, count in counts.items()}
                 losses = self._run(waiting, counts, weights)
-                norm = optimizer.step(self.loss_scale) if math.isfinite(losses.loss) else math.nan
+                norm = optimizer.step(learning_rate, self.loss_scale) if math.isfinite(losses.loss) else math.nan
                 skipped = not math.isfinite(norm)
                 if self._loss_scale:
                     self._loss_scale.update(overflowed=skipped)
         finally:
-            for parameter in self.model.parameters():
-                drop_gradient(parameter)
+            optimizer.drop_gradients()
         self.global_step += 1
         self.step_was_skipped = skipped
         if isinstance(self._schedule, LRScheduler) and not isinstance(self._schedule, ReduceOnPlateau):
@@ -139,7 +134,7 @@ class Engine:
             consumed_samples=int(self.consumed_samples),
             data=self.data_record,
             seed=self.seed,
-            optimizer=type(self._optimizer.rule).__name__,
+            optimizer=self._optimizer.rule.name,
             loss_scale=scale.value if scale else None,
             good_steps=scale.good_steps if scale else 0,
             scheduler=json.loads(json.dumps(scheduler.state_dict(), default=float)) if scheduler else None,
@@ -160,14 +155,14 @@ class Engine:
     def average(self, value: Tensor | float) -> Tensor:
         """The mean over the data replicas (dp and sharding) of a number or a tensor of any shape."""
         total = kernels.precise(paddle.to_tensor(value).detach()).clone()
-        for group in (distributed.sharding_group(), distributed.dp_group()):
+        for group in (self._mesh.sharding, self._mesh.dp):
             total = distributed.all_reduce(total.reshape([-1]), group).reshape(total.shape)
-        return total / distributed.replica()[1]
+        return total / self._mesh.replica[1]
 
     def gather(self, value: Tensor | float) -> Tensor:
         """The data replicas' tensors `[n, ...]` joined in order as `[all n, ...]`. n may differ; a number is `[1]`."""
         joined = paddle.atleast_1d(paddle.to_tensor(value).detach())
-        for group in (distributed.sharding_group(), distributed.dp_group()):
+        for group in (self._mesh.sharding, self._mesh.dp):
             shapes = distributed.gather_json(list(joined.shape), group)
             if any(shape[1:] != shapes[0][1:] for shape in shapes):
                 raise UsageError(f"gather got the shapes {shapes}; they may differ only in their first axis")
@@ -177,7 +172,7 @@ class Engine:
     @cached_property
     def _optimizer(self) -> MeshOptimizer:
         """Made on first use, so that evaluation pays for no master weights, and weights can be loaded until then."""
-        return MeshOptimizer(dict(self.model.named_parameters()), self.config, self._own_optimizer)
+        return MeshOptimizer(dict(self.model.named_parameters()), self.config, self._mesh, self._own_optimizer)
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
@@ -193,43 +188,57 @@ class Engine:
     def _choose_schedule(self, schedule: Any, optimizer: Any) -> Schedule | LRScheduler | None:
         if optimizer is None:
             return schedule or make_schedule(self.config, self.config.max_steps)
-        own = getattr(optimizer, "_learning_rate", None)
-        if not isinstance(own, LRScheduler):
+        if (own := scheduler_of(optimizer)) is None:
             return schedule
         if schedule not in (None, own):
             raise UsageError("the optimizer has a scheduler, and `schedule` is another; give only one")
         return own
 
-    def _set_learning_rate(self) -> float:
-        rule = self._optimizer.rule
-        if self._schedule is not None and rule._learning_rate is not self._schedule:
-            stateful = isinstance(self._schedule, LRScheduler)
-            rule.set_lr(float(self._schedule() if stateful else self._schedule(self.global_step)))  # type: ignore[call-arg]
-        return float(rule.get_lr())
+    def _learning_rate(self) -> float:
+        if self._schedule is None:
+            return float(self._own_optimizer.get_lr())  # type: ignore[union-attr]
+        stateful = isinstance(self._schedule, LRScheduler)
+        return float(self._schedule() if stateful else self._schedule(self.global_step))  # type: ignore[call-arg]
 
     def _prepare(self, micro_batches: Any) -> tuple[deque[MicroBatch], dict[str, int]]:
         """Prepares the whole step first, as each loss is scaled by the count of all its labels, on all replicas."""
-        one_batch = isinstance(micro_batches, Mapping | Tensor) or not isinstance(micro_batches, Iterable)
+        mesh = self._mesh
         waiting: deque[MicroBatch] = deque()
         counts: list[Mapping[str, Any]] = []
-        with distributed.agreement(distributed.world_group(), "a step") as facts:
-            for index, batch in enumerate([micro_batches] if one_batch else micro_batches):
-                seed = derive_seed("step", self.seed, self.global_step, index, distributed.replica()[0])
+        with distributed.agreement(mesh.world, "a step") as facts:
+            for index, batch in enumerate(_in_lockstep(micro_batches)):
+                seed = derive_seed("step", self.seed, self.global_step, index, mesh.replica[0])
                 kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
                 inputs = self._step.prepare(self.model, batch)
                 waiting.append(MicroBatch(inputs, seed))
                 counts.append({term: int(count) for term, count in by_term(self._step.count(inputs)).items()})
             facts["the step number"] = self.global_step
-        leads_replica = distributed.mp_group().rank == distributed.sep_group().rank == distributed.pp_group().rank == 0
-        return waiting, _add_over_ranks(add_by_term(counts) if leads_replica else {})
+        leads_replica = mesh.mp.rank == mesh.sep.rank == mesh.pp.rank == 0
+        return waiting, self._add_over_ranks(add_by_term(counts) if leads_replica else {})
 
     def _run(self, waiting: deque[MicroBatch], counts: dict[str, int], weights: dict[str, float] | None) -> Losses:
         if self._pipeline:
             sums = self._pipeline.run(waiting, weights)
         else:
             sums = run_micro_batches(self.model, self._step, waiting, weights)
-        return Losses(_add_over_ranks(sums if distributed.mp_group().rank == 0 else {}), counts)
+        return Losses(self._add_over_ranks(sums if self._mesh.mp.rank == 0 else {}), counts)
+
+    def _add_over_ranks(self, terms: Mapping[str, Any]) -> dict[str, Any]:
+        return add_by_term(distributed.gather_json(terms, self._mesh.world))
 
 
-def _add_over_ranks(terms: Mapping[str, Any]) -> dict[str, Any]:
-    return add_by_term(distributed.gather_json(terms, distributed.world_group()))
+def _in_lockstep(micro_batches: Any) -> Iterator[Any]:
+    """Each micro-batch, once all ranks of the replica have theirs: `prepare` would wait for one whose loader failed."""
+
+    def each() -> Iterator[Any]:
+        one_batch = isinstance(micro_batches, Mapping | Tensor) or not isinstance(micro_batches, Iterable)
+        yield from [micro_batches] if one_batch else micro_batches
+
+    loader = each()
+    for number in itertools.count(1):
+        with agreement_in_replica("reading the micro-batches") as facts:
+            batch = list(itertools.islice(loader, 1))
+            facts[f"micro-batch {number}"] = "given" if batch else "missing"
+        if not batch:
+            return
+        yield batch[0]

@@ -1,220 +1,173 @@
-"""One update over the whole mesh: reduce the gradients, clip, update float32 master weights, share the result.
-
-Fleet's sharded optimizer deals whole tensors to the sharding group and knows nothing of sep. So each sep rank hands it
-only its own share of every parameter, cut into pieces small enough to deal evenly. A piece's owner alone keeps its
-master weights and state.
-"""
+"""One update over the whole mesh: sum the gradients, find their norm, clip, and apply the update rule."""
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase, default_main_program
-from paddle.distributed import fleet
-from paddle.distributed.fleet.utils.hybrid_parallel_util import obtain_optimizer_parameters_list
 
-from .. import distributed, kernels
+from .. import distributed
+from ..compat.optimizers import sum_of_squares
 from ..config.schema import Config
-from ..distributed.param_group import drop_gradient, keep_float32_sum
+from ..config.types import brief
+from ..distributed import Mesh
+from ..distributed.param_group import drop_gradient, has_gradient, keep_float32_sum, reduce_gradients
+from ..distributed.sharding import cut
 from ..errors import UsageError
 from ..models import placement
-from ..planning.masks import Span
 from ..sequence_parallel.hooks import reduce_marked_gradients
-from .clipping import GradientClip
-from .parameter_groups import make_adamw
-from .shares import gather_weights, row_count, scatter_gradients, share_of, sum_in_place, view_rows
+from .update_rules import NO_CLIP, AdamW, OwnOptimizer, listed_in, matches
 
-_PIECES_PER_SHARDING_RANK = 4
-
-
-def is_first_copy(parameter: Tensor) -> bool:
-    """Whether no lower mp rank and no earlier pipeline stage holds the same elements."""
-    split = placement(parameter).axis is not None
-    if not split and getattr(parameter, "is_distributed", False) and distributed.mp_group().nranks > 1:
-        raise UsageError(f"{parameter.name} is_distributed but has no split_axis; set that to the axis that mp splits")
-    return (split or distributed.mp_group().rank == 0) and getattr(parameter, "is_firstly_shared", True)
+GROWTH_INTERVAL = 1000
+MAX_LOSS_SCALE = 2.0**40
+_PATTERN_KEYS = ("frozen_parameters", "no_decay_parameters", "lr_multipliers")
+_NAMES_SHOWN = 10
 
 
-@dataclass(eq=False)
-class Piece:
-    """Some rows of a parameter."""
+@dataclass
+class LossScale:
+    """For float16. It halves after an overflow, and doubles after `GROWTH_INTERVAL` steps without one."""
 
-    name: str
-    parameter: Tensor
-    rows: Span
-    is_first_copy: bool  # of all ranks that own these elements, one counts them in the norm and saves them
-    weight: Any = None  # the rows, in the parameter's own memory
-    master: Any = None  # on the owner: the rows in float32, which for a float32 parameter is the same memory
+    value: float
+    good_steps: int = 0
 
-    def point_at_parameter(self) -> None:
-        """Called before each use, as anyone may have given the parameter new memory."""
-        view = view_rows(self.parameter, self.rows)
-        view._share_underline_tensor_to(self.weight)
-        if self.master is not None and self.master.dtype == view.dtype:
-            view._share_underline_tensor_to(self.master)
+    def update(self, overflowed: bool) -> None:
+        self.good_steps = 0 if overflowed else self.good_steps + 1
+        if overflowed:
+            self.value = max(self.value / 2, min(self.value, 1.0))
+        elif self.good_steps >= GROWTH_INTERVAL:
+            self.value, self.good_steps = min(self.value * 2, MAX_LOSS_SCALE), 0
 
 
 class MeshOptimizer:
     """Runs the config's AdamW, or a user's optimizer, as if one device held the model and the whole batch."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], config: Config, own: Any = None) -> None:
-        self.parameters = _trained(parameters, own)
+    def __init__(self, parameters: Mapping[str, Tensor], config: Config, mesh: Mesh, own: Any = None) -> None:
+        self.mesh, self._all = mesh, list(parameters.values())
+        with distributed.agreement(mesh.world, "the optimizer"):
+            listed = parameters if own is None else listed_in(own, parameters)
+            self.parameters = {name: p for name, p in parameters.items() if name in listed and not p.stop_gradient}
+            self._counted = {n for n, p in self.parameters.items() if is_first_copy(p, mesh) and mesh.dp.rank == 0}
+        if not any(distributed.gather_json(bool(self.parameters), mesh.pp)):
+            raise UsageError("every parameter is frozen, so there is nothing to train; narrow frozen_parameters")
+        self._tied = stages_of_tied(self.parameters, mesh)
         for parameter in self.parameters.values():
             keep_float32_sum(parameter)
-        # A user's optimizer may look at a tensor as a whole, so its parameters are never cut.
-        self._split_group = distributed.sep_group() if own is None else distributed.solo_group()
-        self._copy_groups = (
-            [distributed.dp_group()] if own is None else [distributed.sep_group(), distributed.dp_group()]
-        )
-        self._pieces = list(self._cut(finely=own is None))
-        for index, piece in enumerate(self._pieces):
-            piece.weight = _stand_in(view_rows(piece.parameter, piece.rows), f"piece_{index}")
-
-        inner = _FleetAdapter([piece.weight for piece in self._pieces], self._update_owned)
-        self._fleet = _distribute(inner)
-        owned_names = {weight.name for weight in inner._parameter_list}
-        self.owned = [piece for piece in self._pieces if piece.weight.name in owned_names]
-        for piece in self.owned:
-            name = piece.weight.name if own is None else piece.parameter.name
-            piece.master = _stand_in(kernels.precise(piece.weight.detach()), name)
-            piece.master.optimize_attr = dict(piece.parameter.optimize_attr)
-            piece.master.regularizer = piece.parameter.regularizer
-
-        self.clip = GradientClip(config.max_grad_norm)
-        self._factor = 1.0
-        if own is None:
-            self.rule = make_adamw(((piece.name, piece.master) for piece in self.owned), config)
-        else:
-            self.rule = self._adopt(own)
+        self._pieces = {piece: name for name, parameter in self.parameters.items() for piece in cut(parameter, mesh)}
+        self.rule = AdamW(self._pieces, config, mesh) if own is None else OwnOptimizer(self._pieces, config, mesh, own)
+        self._clips = {n: clip if self.parameters[n].need_clip else NO_CLIP for n, clip in self.rule.clips.items()}
+        self._has_stepped = False
 
     @paddle.no_grad()
-    def step(self, loss_scale: float) -> float:
+    def step(self, learning_rate: float, loss_scale: float) -> float:
         """Applies the sum of all ranks' gradients over `loss_scale`, if its norm is finite, and returns the norm."""
-        parameters = list(self.parameters.values())
-        reduce_marked_gradients(parameters)
-        self._hand_gradients_to_pieces()
-        self._factor = distributed.sharding_group().nranks / loss_scale  # fleet averages over the sharding group
-        with distributed.reporting_lost_ranks():
-            self._fleet.step()
-        for piece in self._pieces:
-            piece.weight.main_grad = None
-        for parameter in parameters:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._warn_of_unused()
+        reduce_marked_gradients(self.parameters.values(), self.mesh.mp)
+        reduce_gradients(list(self._pieces), self.mesh)
+        self._sum_tied_gradients()
+        squares = self._squares_by_clip()
+        norm = math.sqrt(sum(squares.values())) / loss_scale
+        if math.isfinite(norm):
+            factors = {}
+            for name, (label, max_norm) in self._clips.items():
+                own_norm = math.sqrt(squares[label]) / loss_scale
+                factors[name] = (max_norm / own_norm if 0 < max_norm < own_norm else 1) / loss_scale
+            self.rule.update(learning_rate, factors)
+        return norm
+
+    def drop_gradients(self) -> None:
+        for parameter in self._all:
             drop_gradient(parameter)
-        if not self.clip.skips:
-            gather_weights(parameters, self._split_group)
-        return self.clip.norm
-
-    def state(self) -> Iterator[tuple[Piece, dict[str, Tensor]]]:
-        """Each owned piece with its optimizer state by name, which is created if no step has done so."""
-        self.rule._create_accumulators(default_main_program().global_block(), [piece.master for piece in self.owned])
-        for piece in self.owned:
-            piece.point_at_parameter()
-            yield piece, {slot: by_name[piece.master.name] for slot, by_name in self.rule._accumulators.items()}
-
-    def _cut(self, finely: bool) -> Iterator[Piece]:
-        sharding = distributed.sharding_group().nranks
-        elements = sum(parameter.size for parameter in self.parameters.values()) // self._split_group.nranks
-        largest = elements // (sharding * _PIECES_PER_SHARDING_RANK)
-        for name, parameter in self.parameters.items():
-            first_copy = is_first_copy(parameter) and all(group.rank == 0 for group in self._copy_groups)
-            share, rows = share_of(parameter, self._split_group), row_count(parameter)
-            if finely and sharding > 1:
-                rows = max(1, largest * rows // parameter.size)
-            for start in range(share.start, share.stop, rows):
-                span = Span(start, min(start + rows, share.stop))
-                yield Piece(name, parameter, span, first_copy)
-
-    def _hand_gradients_to_pieces(self) -> None:
-        shares = dict(zip(self.parameters, scatter_gradients(list(self.parameters.values()), self._split_group)))
         for piece in self._pieces:
-            piece.point_at_parameter()
-            first = share_of(piece.parameter, self._split_group).start
-            rows = Span(piece.rows.start - first, piece.rows.stop - first)
-            piece.weight.main_grad = view_rows(shares[piece.name], rows)
+            piece.gradient = None
 
-    def _update_owned(self) -> None:
-        """What fleet calls between reducing over the sharding group and broadcasting to it."""
-        gradients = [piece.weight.main_grad for piece in self.owned]
-        for group in self._copy_groups:
-            sum_in_place(gradients, group)
-        self.clip.apply(gradients, [piece.is_first_copy for piece in self.owned], self._factor)
-        if self.clip.skips or not self.owned:
+    def _sum_tied_gradients(self) -> None:
+        """The stages with a parameter trade gradients, and add them in one order, so that their copies stay equal."""
+        pp = self.mesh.pp
+        for name, stages in self._tied.items():
+            pieces = [piece for piece, owner in self._pieces.items() if owner == name and piece.rows.size]
+            for index in range(max(distributed.gather_json(len(pieces), pp))):
+                gradient = pieces[index].gradient if pieces else paddle.empty([0], paddle.float32)
+                parts = [gradient if n in stages else paddle.empty([0], gradient.dtype) for n in range(pp.nranks)]
+                received = distributed.all_to_all(parts, [part.shape for part in parts], pp)
+                if pieces:
+                    pieces[index].gradient = paddle.add_n([received[stage] for stage in stages])
+
+    def _squares_by_clip(self) -> Counter[str]:
+        """The squared norm of all ranks' gradients under each label. Of an element's copies, one counts."""
+        parts: dict[str, list[Tensor]] = {}
+        for piece, name in self._pieces.items():
+            if piece.rows.size and name in self._counted:
+                parts.setdefault(self._clips[name].label, []).append(sum_of_squares(piece.gradient).astype("float64"))
+        own = {label: paddle.concat(squares).sum().item() for label, squares in parts.items()}
+        total: Counter[str] = Counter()
+        for squares in distributed.gather_json(own, self.mesh.world):
+            total.update(squares)
+        return total
+
+    def _warn_of_unused(self) -> None:
+        """A parameter is in use if any rank has its gradient: a rank may have no heads, tokens or batch of its own."""
+        own = {name: has_gradient(p) or getattr(p, "may_be_unused", False) for name, p in self.parameters.items()}
+        unused = [name for name, used in own.items() if not used]
+        suspects = {name for names in distributed.gather_json(unused, self.mesh.world) for name in names}
+        if not suspects:
             return
-        for piece, gradient in zip(self.owned, gradients):
-            piece.master._copy_gradient_from(gradient)
-        self.rule.step()
-        for piece in self.owned:
-            piece.master.clear_gradient(False)
-            if piece.master.dtype != piece.weight.dtype:
-                paddle.assign(piece.master.astype(piece.weight.dtype), piece.weight)
-
-    def _adopt(self, own: Any) -> Any:
-        """Points a user's optimizer at this rank's master weights, and takes over its clipping by global norm."""
-        masters = {piece.parameter.name: piece.master for piece in self.owned}
-
-        def owned(parameters: list[Tensor]) -> list[Tensor]:
-            return [masters[parameter.name] for parameter in parameters if parameter.name in masters]
-
-        if isinstance(own._grad_clip, paddle.nn.ClipGradByGlobalNorm):
-            self.clip.max_norm, own._grad_clip = own._grad_clip.clip_norm, None
-        if isinstance(own._param_groups[0], dict):
-            groups = [group | {"params": owned(group["params"])} for group in own._param_groups]
-            for group in groups:
-                if isinstance(group.get("grad_clip"), paddle.nn.ClipGradByGlobalNorm):
-                    group["grad_clip"] = None
-            own._parameter_list = own._param_groups = groups
-        else:
-            own._parameter_list = own._param_groups = owned(own._parameter_list)
-        return own
+        for names in distributed.gather_json([name for name in suspects if own.get(name)], self.mesh.world):
+            suspects.difference_update(names)
+        if suspects and self.mesh.world.rank == 0:
+            more = f" and {len(suspects) - _NAMES_SHOWN} more" * (len(suspects) > _NAMES_SHOWN)
+            logging.getLogger("paddle_seqpar").warning(
+                f"These trainable parameters got no gradient in the first step: "
+                f"{', '.join(sorted(suspects)[:_NAMES_SHOWN])}{more}. If no batch uses them, they will only decay; "
+                "check that their layers are called, or add them to frozen_parameters"
+            )
 
 
-class _FleetAdapter:
-    """The part of an optimizer that fleet's wrappers use. The sharded one leaves only the owned tensors in the list."""
-
-    _grad_clip = None
-
-    def __init__(self, weights: list[Tensor], step: Callable[[], None]) -> None:
-        self._parameter_list = self._param_groups = weights
-        self.step = step
-
-    def _apply_optimize(self, **_: Any) -> None:
-        self.step()
-
-
-def _distribute(inner: _FleetAdapter) -> Any:
-    if (
-        distributed.world_group().nranks == 1 or not inner._parameter_list
-    ):  # a frozen pipeline stage has nothing to share
-        return inner
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "nccl reduce_avg")  # without NCCL it scales and sums, to the same effect
-        wrapped = fleet.distributed_optimizer(inner)
-    # Fleet's sum over sep and dp copies every gradient first, and leaves pure dp to a reducer that PyLayers break.
-    wrapped._sep_enable = wrapped._dp_enable = False
-    return wrapped
+def apply_patterns(parameters: Mapping[str, Tensor], config: Config, mesh: Mesh) -> None:
+    """Freezes what the config says. Refuses a user's pattern that matches nothing on any stage: it is surely a slip."""
+    everywhere = [name for stage in distributed.gather_json(list(parameters), mesh.pp) for name in stage]
+    for key in _PATTERN_KEYS:
+        for pattern in getattr(config, key):
+            is_default = pattern in Config.model_fields[key].default
+            if not is_default and not any(matches(name, [pattern]) for name in everywhere):
+                raise UsageError(
+                    f"{key} has the pattern {brief(pattern)}, which matches no parameter; "
+                    f"a pattern must match a whole name, such as {everywhere[len(everywhere) // 2]}, and * is any text"
+                )
+    for name, parameter in parameters.items():
+        if matches(name, config.frozen_parameters):
+            parameter.stop_gradient = True
 
 
-def _trained(parameters: Mapping[str, Tensor], own: Any) -> dict[str, Tensor]:
-    trained = {name: parameter for name, parameter in parameters.items() if not parameter.stop_gradient}
-    if own is not None:
-        if not isinstance(own, paddle.optimizer.Optimizer):
-            raise UsageError(f"optimizer is a {type(own).__name__}; give the engine a plain paddle.optimizer.Optimizer")
-        listed = {parameter.name for parameter in obtain_optimizer_parameters_list(own)}
-        if strangers := listed - {parameter.name for parameter in parameters.values()}:
-            raise UsageError(f"the optimizer has {min(strangers)}, which is not in the model; add it to the model")
-        trained = {name: parameter for name, parameter in trained.items() if parameter.name in listed}
-    if not any(distributed.gather_json(bool(trained), distributed.pp_group())):
-        raise UsageError("every parameter is frozen, so there is nothing to train; narrow frozen_parameters")
-    return trained
+def is_first_copy(parameter: Tensor, mesh: Mesh) -> bool:
+    """Whether no lower mp rank and no earlier pipeline stage holds the same elements."""
+    split = placement(parameter).axis is not None
+    if not split and getattr(parameter, "is_distributed", False) and mesh.mp.nranks > 1:
+        raise UsageError(f"{parameter.name} is_distributed but has no split_axis; set that to the axis that mp splits")
+    return (split or mesh.mp.rank == 0) and getattr(parameter, "is_firstly_shared", True)
 
 
-def _stand_in(tensor: Tensor, name: str) -> EagerParamBase:
-    """A parameter in the tensor's memory."""
-    parameter = EagerParamBase([1], tensor.dtype, name=name)
-    tensor._share_underline_tensor_to(parameter)
-    return parameter
+def stages_of_tied(parameters: Mapping[str, Any], mesh: Mesh) -> dict[str, list[int]]:
+    """The pipeline stages of each trained parameter that is on several."""
+    if mesh.pp.nranks == 1:
+        return {}
+    own = {name: [getattr(p, "is_firstly_shared", True), not p.stop_gradient] for name, p in parameters.items()}
+    stages = distributed.gather_json(own, mesh.pp)
+    holders: dict[str, list[int]] = {}
+    for stage, named in enumerate(stages):
+        for name, (is_first, trained) in named.items():
+            if is_first == (name in holders) or (not is_first and trained != stages[holders[name][0]][name][1]):
+                raise UsageError(
+                    f"pipeline stage {stage} has the parameter {name}; give it a name that no other stage uses, or, if "
+                    "it is a copy of an earlier stage's, set is_firstly_shared = False and freeze both or neither"
+                )
+            holders.setdefault(name, []).append(stage)
+    return {name: held for name, held in holders.items() if held[1:] and stages[held[0]][name][1]}

@@ -31,8 +31,8 @@ def config_here(**keys):
     degrees = {
         "tensor_model_parallel_size": distributed.mp_group().nranks,
         "sep_parallel_size": distributed.sep_group().nranks,
-        "pipeline_model_parallel_size": distributed.pp_group().nranks,
-        "sharding_parallel_size": distributed.sharding_group().nranks,
+        "pipeline_model_parallel_size": distributed.Mesh.current().pp.nranks,
+        "sharding_parallel_size": distributed.Mesh.current().sharding.nranks,
     }
     usual = {"max_seq_len": 32, "chunk_size": 16, "learning_rate": 1e-2, "weight_decay": 0.1, "max_grad_norm": 0.5}
     model = keys.get("model", {})
@@ -54,7 +54,7 @@ def token_batch(seed, rows=4, length=21):
 
 def own_rows(batch):
     """This replica's rows of a whole step's batch."""
-    index, count = distributed.replica()
+    index, count = distributed.Mesh.current().replica
     return {name: np.array_split(values, count)[index] for name, values in batch.items()}
 
 

@@ -107,7 +107,7 @@ def test_a_rank_reads_only_its_own_blocks(tmp_path):
 
 def step_and_save_stage(path):
     """Both stages hold `weight`, as they would a tied embedding; each has other parameters of its own."""
-    whole, stage, pp = Regression(), paddle.nn.Layer(), distributed.pp_group()
+    whole, stage, pp = Regression(), paddle.nn.Layer(), distributed.Mesh.current().pp
     names = (
         ["weight", "bias", "gain", "unused"]
         if pp.nranks == 1
@@ -118,9 +118,10 @@ def step_and_save_stage(path):
     if pp.rank == 0:
         stage.register_buffer("shift", whole.shift)
     whole.weight.is_firstly_shared = pp.rank == 0
-    optimizer = MeshOptimizer(dict(stage.named_parameters()), load_config({"learning_rate": 0.1}))
+    optimizer = MeshOptimizer(dict(stage.named_parameters()), load_config({}), distributed.Mesh.current())
     whole(paddle.to_tensor(points(0)["x"])).sum().backward()
-    norm = optimizer.step(loss_scale=1)
+    whole.weight.grad.detach().scale_(1 / pp.nranks)  # the stages add theirs up
+    norm = optimizer.step(learning_rate=0.1, loss_scale=1)
     save_checkpoint(
         path, stage, optimizer, Progress(global_step=1, consumed_samples=0, seed=0, optimizer="AdamW"), None
     )

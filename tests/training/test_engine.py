@@ -6,7 +6,7 @@ import paddle
 import pytest
 
 from paddle_seqpar import Engine, TrainStep, distributed
-from paddle_seqpar.errors import UsageError
+from paddle_seqpar.errors import CommunicationError, UsageError
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import (
@@ -74,7 +74,7 @@ def test_a_non_finite_step_on_one_rank_is_skipped_on_all(poisoned):
     hook = engine.model.bias.register_hook(lambda g: g * (math.inf if distributed.world_group().rank == 3 else 1))
     if poisoned == "loss":
         hook.remove()
-        batch["x"][-1] *= math.nan if distributed.replica()[0] == 1 else 1
+        batch["x"][-1] *= math.nan if distributed.Mesh.current().replica[0] == 1 else 1
     result = engine.train_step(batch)
     hook.remove()
     assert result.step_was_skipped and engine.step_was_skipped and not math.isfinite(result.grad_norm)
@@ -143,12 +143,12 @@ def test_random_draws_differ_by_step_micro_batch_and_replica_but_not_by_sep_rank
     engine = Engine(Regression(), step=dataclasses.replace(REGRESSION, forward=forward), schedule=lambda step: step / 8)
     assert [engine.train_step([points(0)] * 2).learning_rate for _ in range(2)] == [0, 0.125]
     assert distributed.gather_json(draws, distributed.sep_group()) == [draws, draws]
-    assert len(set(np.ravel(distributed.gather_json(draws, distributed.dp_group())))) == 8
+    assert len(set(np.ravel(distributed.gather_json(draws, distributed.Mesh.current().dp)))) == 8
 
 
 @on_ranks(dp=2, sep=2)
 def test_average_and_gather_span_the_replicas():
-    engine, index = regression_engine(), distributed.replica()[0]
+    engine, index = regression_engine(), distributed.Mesh.current().replica[0]
     assert engine.average(index + 1).item() == 1.5
     value = paddle.full([index + 1, 2], index + 1.0)
     assert engine.gather(value).tolist() == [[1, 1], [2, 2], [2, 2]]
@@ -158,16 +158,33 @@ def test_average_and_gather_span_the_replicas():
 
 @on_ranks(dp=2)
 def test_replicas_start_from_the_same_weights():
-    engine = regression_engine(model_seed=distributed.dp_group().rank)
+    engine = regression_engine(model_seed=distributed.Mesh.current().dp.rank)
     assert_same_weights(local_weights(engine.model), local_weights(Regression(seed=0)))
 
 
 @on_ranks(dp=2)
 def test_one_replicas_bad_batch_stops_all_with_the_cause():
     batch = token_batch(0)
-    batch["input_ids"][0, 0] = 777 if distributed.dp_group().rank else 7
+    batch["input_ids"][0, 0] = 777 if distributed.Mesh.current().dp.rank else 7
     with pytest.raises(UsageError, match="777"):
         llama_engine().train_step(batch)
+
+
+@on_ranks(dp=2, sep=2)
+def test_one_ranks_loader_that_fails_or_ends_early_stops_all_with_the_cause():
+    engine, is_odd_one = llama_engine(), distributed.world_group().rank == 3
+
+    def loader():
+        yield token_batch(0)
+        if is_odd_one:
+            raise OSError("the shard is gone")
+        yield token_batch(1)
+
+    with pytest.raises(OSError if is_odd_one else CommunicationError, match="the shard is gone"):
+        engine.train_step(loader())
+    with pytest.raises(UsageError, match=r'micro-batch 2 is "given" on rank . but "missing" on rank 3'):
+        engine.train_step([token_batch(0)] * (2 - is_odd_one))
+    assert not engine.train_step(token_batch(0)).step_was_skipped
 
 
 @pytest.mark.parametrize(

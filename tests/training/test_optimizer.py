@@ -1,5 +1,6 @@
 """The update: against plain arithmetic in one process, and against one process at other layouts."""
 
+import logging
 from unittest import mock
 
 import numpy as np
@@ -7,9 +8,9 @@ import paddle
 import pytest
 
 from paddle_seqpar import Engine, distributed
+from paddle_seqpar.distributed import sharding
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model, placement
-from paddle_seqpar.training import shares
 from tests.ranks import on_ranks, run_on_ranks
 
 from .support import (
@@ -78,7 +79,7 @@ def test_a_clipped_sgd_step_is_never_scaled_by_a_degree(layout):
 
 def regression_steps(dtype, bucket):
     engine = regression_engine(dtype, scale_loss=4)
-    with mock.patch.object(shares, "BUCKET_ELEMENTS", bucket):
+    with mock.patch.object(sharding, "PIECE_ELEMENTS", bucket):
         results = [engine.train_step(own_rows(points(step))) for step in range(4)]
     return [(result.loss, result.grad_norm) for result in results], local_weights(engine.model)
 
@@ -102,9 +103,7 @@ def optimizer_bytes():
     """Master weights and moments, for a model that is nearly all embedding."""
     engine = llama_engine(bf16=True, model={"vocab_size": 5003})
     engine.train_step(own_rows(token_batch(0)))
-    rule = engine._optimizer.rule
-    tensors = [master for group in rule._param_groups for master in group["params"]]
-    tensors += [tensor for by_name in rule._accumulators.values() for tensor in by_name.values()]
+    tensors = [x for state in engine._optimizer.rule.states() for x in (state.master, *state.slots.values())]
     assert all(tensor.dtype == paddle.float32 for tensor in tensors)
     assert all(p.grad is None and p.main_grad is None for p in engine.model.parameters())
     return 4 * sum(tensor.size for tensor in tensors), sum(p.size for p in engine.model.parameters())
@@ -138,9 +137,9 @@ def test_norm_weights_and_row_biases_stay_identical_on_mp_ranks():
 @on_ranks(dp=2)
 def test_pure_dp_reduces_once_however_many_micro_batches():
     engine = regression_engine()
-    with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as all_reduce:
-        engine.train_step([points(index + 4 * distributed.dp_group().rank) for index in range(4)])
-    assert [call.args[0].size for call in all_reduce.call_args_list] == [16, 1]  # the gradients, then their norm
+    with mock.patch.object(sharding, "all_reduce", wraps=distributed.all_reduce) as all_reduce:
+        engine.train_step([points(index + 4 * distributed.Mesh.current().dp.rank) for index in range(4)])
+    assert [call.args[0].size for call in all_reduce.call_args_list] == [16]
 
 
 @on_ranks()
@@ -178,6 +177,66 @@ def test_own_optimizer_with_groups_and_scheduler_acts_as_it_would_alone():
         (plain(paddle.to_tensor(batch["x"])) - paddle.to_tensor(batch["y"])).square().sum(1).mean().backward()
         plain_optimizer.step(), plain_optimizer.clear_grad(), plain_scheduler.step()
     assert_same_weights(local_weights(model), local_weights(plain), atol=1e-6)
+
+
+def groups_with_their_own_clips(dtype):
+    model = Regression(dtype)
+    model.bias.need_clip = False
+    groups = [
+        {"params": [model.weight, model.bias], "grad_clip": paddle.nn.ClipGradByGlobalNorm(0.5)},
+        {"params": [model.gain]},
+    ]
+    return model, paddle.optimizer.Momentum(0.1, parameters=groups, grad_clip=paddle.nn.ClipGradByGlobalNorm(0.125))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+@on_ranks(sharding=2, sep=2)
+def test_a_groups_own_clip_and_need_clip_act_as_they_would_alone(dtype, tolerance):
+    (model, optimizer), (plain, plain_optimizer) = map(groups_with_their_own_clips, (dtype, "float32"))
+    with mock.patch.object(sharding, "PIECE_ELEMENTS", 2):
+        engine = Engine(model, step=REGRESSION, optimizer=optimizer)
+        for batch in map(points, range(3)):
+            engine.train_step(own_rows(batch))
+            (plain(paddle.to_tensor(batch["x"])) - paddle.to_tensor(batch["y"])).square().sum(1).mean().backward()
+            plain_optimizer.step(), plain_optimizer.clear_grad()
+    for ours, theirs in zip(model.parameters(), plain.parameters()):
+        assert (ours.astype("float32") - theirs).abs().max() <= tolerance * theirs.abs().max()
+
+
+@on_ranks()
+def test_the_configs_adamw_honours_a_parameters_own_rate_and_regularizer():
+    model, plain = Regression(), Regression()
+    for each in (model, plain):
+        each.weight.regularizer, each.bias.optimize_attr["learning_rate"] = paddle.regularizer.L2Decay(30.0), 0.25
+    engine = Engine(model, {"learning_rate": 0.1, "weight_decay": 0, "max_grad_norm": 0}, step=REGRESSION)
+    plain_optimizer = paddle.optimizer.AdamW(0.1, parameters=plain.parameters(), weight_decay=0.0)
+    for batch in map(points, range(3)):
+        engine.train_step(batch)
+        (plain(paddle.to_tensor(batch["x"])) - paddle.to_tensor(batch["y"])).square().sum(1).mean().backward()
+        plain_optimizer.step(), plain_optimizer.clear_grad()
+    assert_same_weights(local_weights(model), local_weights(plain), atol=1e-6)
+
+
+@on_ranks(mp=2)
+def test_an_optimizer_that_would_not_act_as_on_one_device_is_refused():
+    model, by_norm = build_model(config_here()), paddle.nn.ClipGradByNorm(1.0)
+    for optimizer, message in [
+        (paddle.optimizer.SGD(parameters=model.parameters(), grad_clip=by_norm), "ClipGradByNorm takes the norm"),
+        (paddle.optimizer.Lamb(parameters=model.parameters()), "Lamb takes the norm of each whole tensor"),
+        (paddle.optimizer.LBFGS(parameters=model.parameters()), "LBFGS runs the model several times"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            Engine(model, optimizer=optimizer).train_step(token_batch(0))
+
+
+@on_ranks(dp=2)
+def test_a_parameter_that_no_rank_uses_is_named_once():
+    engine, rank = regression_engine(), distributed.world_group().rank
+    with mock.patch.object(logging.getLogger("paddle_seqpar"), "warning") as warn:
+        for _ in range(2):
+            engine.train_step([points(0)] * rank)  # the first replica has no batch, and so no gradient at all
+    assert warn.call_count == (rank == 0)
+    assert all("in the first step: unused. " in call.args[0] for call in warn.call_args_list)
 
 
 @pytest.mark.parametrize(

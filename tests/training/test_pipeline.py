@@ -104,7 +104,7 @@ def test_checkpoints_move_in_and_out_of_pipelines(tmp_path):
 
 def own_stages(names=("first", "second", "third", "fourth")):
     """A model of the user's own: four linear layers, of which each rank keeps its stage's."""
-    pp, stage = distributed.pp_group(), paddle.nn.Sequential()
+    pp, stage = distributed.Mesh.current().pp, paddle.nn.Sequential()
     for index in np.array_split(range(4), pp.nranks)[pp.rank]:
         values = paddle.nn.initializer.Assign(np.random.default_rng(index).normal(size=(3, 3)))
         stage.add_sublayer(names[index], paddle.nn.Linear(3, 3, values))
@@ -132,4 +132,4 @@ def test_what_a_pipeline_cannot_run_is_refused_on_every_stage():
     with pytest.raises(UsageError, match="one stage of a pipeline"):
         engine.model(**token_batch(0))
     with pytest.raises(UsageError, match=r"disagree.*checksum"):
-        engine.train_step(token_batch(distributed.pp_group().rank))
+        engine.train_step(token_batch(distributed.Mesh.current().pp.rank))

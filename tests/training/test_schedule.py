@@ -1,7 +1,7 @@
 import pytest
 
 from paddle_seqpar.config.schema import load_config
-from paddle_seqpar.training.precision import GROWTH_INTERVAL, LossScale
+from paddle_seqpar.training.optimizer import GROWTH_INTERVAL, LossScale
 from paddle_seqpar.training.schedule import make_schedule
 
 

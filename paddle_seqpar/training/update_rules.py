@@ -1,0 +1,197 @@
+"""From summed and clipped gradients to new weights on all ranks: the config's AdamW, or a user's own optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+from paddle.nn import ClipGradByGlobalNorm, ClipGradByNorm
+
+from .. import distributed, kernels
+from ..compat import optimizers
+from ..compat.tensors import share_gradient, view_rows
+from ..config.schema import Config
+from ..distributed.collectives import overwrite
+from ..distributed.sharding import Piece, broadcast_from, buckets, gather_pieces, row_count, shard_rank
+from ..errors import UsageError
+from ..models import placement
+from ..planning.masks import Span
+
+
+class State(NamedTuple):
+    """What a rank keeps for some rows of a parameter. Write into the tensors to change it."""
+
+    name: str
+    parameter: Tensor
+    rows: Span
+    master: Tensor  # the rows in float32, which for a float32 parameter is the same memory
+    slots: dict[str, Tensor]
+
+
+class Clip(NamedTuple):
+    """The gradients under one label are clipped by their joint norm. A `max_norm` of 0 leaves them as they are."""
+
+    label: str
+    max_norm: float
+
+
+NO_CLIP = Clip("none", 0.0)
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+class AdamW:
+    """Each rank updates its own pieces, and keeps master weights and moments for those alone."""
+
+    name = "AdamW"
+
+    def __init__(self, pieces: Mapping[Piece, str], config: Config, mesh: distributed.Mesh) -> None:
+        self._names, self._config, self._mesh = pieces, config, mesh
+        self._betas = config.adam_beta1, config.adam_beta2
+        self.clips = dict.fromkeys(pieces.values(), Clip("all", config.max_grad_norm))
+        self._kept = {piece: self._first_state(piece) for piece in pieces if piece.rows.size}
+
+    def update(self, learning_rate: float, factors: Mapping[str, float]) -> None:
+        """Applies each piece's gradient times its parameter's factor."""
+        for bucket in buckets(list(self._names)):
+            weights = [self._update(piece, learning_rate, factors) if piece.rows.size else None for piece in bucket]
+            if shard_rank(self._mesh)[1] > 1:
+                weights = [*gather_pieces(bucket, weights, bucket[0].parameter.dtype, self._mesh)]
+            for piece, weight in zip(bucket, weights):
+                overwrite(view_rows(piece.parameter, *piece.slice), weight)
+
+    def states(self) -> Iterator[State]:
+        return map(self._state, self._kept)
+
+    def _update(self, piece: Piece, learning_rate: float, factors: Mapping[str, float]) -> Tensor:
+        config, (name, parameter, _, master, slots) = self._config, self._state(piece)
+        gradient, piece.gradient = piece.gradient, None
+        if factors[name] != 1:
+            gradient.scale_(factors[name])
+        if parameter.regularizer is not None:
+            gradient = gradient + parameter.regularizer(master, gradient, gradient.block)
+        multipliers = [factor for pattern, factor in config.lr_multipliers.items() if fnmatchcase(name, pattern)]
+        rate = learning_rate * (multipliers[-1] if multipliers else parameter.optimize_attr.get("learning_rate", 1.0))
+        decay = 0.0 if matches(name, config.no_decay_parameters) else config.weight_decay
+        optimizers.adamw_(master, gradient, slots, rate, self._betas, config.adam_epsilon, decay)
+        return kernels.cast(master, parameter.dtype)
+
+    def _first_state(self, piece: Piece) -> dict[str, Tensor]:
+        weight = view_rows(piece.parameter, *piece.rows)
+        dtype = kernels.accumulator_dtype(weight)
+        state = {} if weight.dtype == dtype else {"master": weight.astype(dtype)}
+        for order, beta in enumerate(self._betas, 1):  # Paddle's names, which checkpoints hold
+            state[f"moment{order}"] = paddle.zeros(weight.shape, dtype)
+            state[f"beta{order}_pow_acc"] = paddle.to_tensor([beta], dtype, paddle.CPUPlace())
+        return state
+
+    def _state(self, piece: Piece) -> State:
+        slots = dict(self._kept[piece])
+        # A new view each time, as anyone may have given the parameter new memory.
+        master = slots.pop("master") if "master" in slots else view_rows(piece.parameter, *piece.rows)
+        return State(self._names[piece], piece.parameter, piece.rows, master, slots)
+
+
+class OwnOptimizer:
+    """A user's optimizer may look at a tensor as a whole, so each parameter is updated whole, by one rank."""
+
+    def __init__(self, pieces: Mapping[Piece, str], config: Config, mesh: distributed.Mesh, optimizer: Any) -> None:
+        self.name = type(optimizer).__name__
+        self._names, self._mesh, self._optimizer = pieces, mesh, optimizer
+        self._parameters = {name: piece.parameter for piece, name in pieces.items()}
+        rank, ranks = shard_rank(mesh)
+        self._owners, loads = {}, [0] * ranks
+        for name, parameter in sorted(self._parameters.items(), key=lambda entry: -entry[1].size):
+            self._owners[name] = owner = loads.index(min(loads))
+            loads[owner] += parameter.size
+        self._masters = {name: _master(p) for name, p in self._parameters.items() if self._owners[name] == rank}
+
+        # Clipping by a global norm is ours to do, as the optimizer will see only this rank's parameters.
+        names = {id(parameter): name for name, parameter in self._parameters.items()}
+        groups, default = optimizers.parameter_groups(optimizer), optimizers.default_clip(optimizer)
+        self.clips: dict[str, Clip] = {}
+        with distributed.agreement(mesh.world, "the optimizer") as facts:
+            for index, group in enumerate(groups):
+                members = [names[id(parameter)] for parameter in group["params"] if id(parameter) in names]
+                self._check_whole(members, group["grad_clip"])
+                clip = _clip_of(index, group["grad_clip"], default, config)
+                self.clips |= dict.fromkeys(members, clip)
+                if clip.label.startswith("group"):
+                    facts[f"the clip of {clip.label}"] = clip.max_norm
+                if isinstance(group["grad_clip"], ClipGradByGlobalNorm):
+                    group["grad_clip"] = None
+                group["params"] = [self._masters[name] for name in members if name in self._masters]
+        optimizers.set_parameter_groups(optimizer, groups)
+
+    def update(self, learning_rate: float, factors: Mapping[str, float]) -> None:
+        slices: list[Tensor] = []
+        for bucket in buckets(list(self._names)):
+            dtype = kernels.accumulator_dtype(bucket[0].parameter)
+            for piece, rows in zip(bucket, gather_pieces(bucket, [p.gradient for p in bucket], dtype, self._mesh)):
+                name, piece.gradient = self._names[piece], None
+                if name in self._masters:
+                    slices.append(rows)
+                    if piece.is_last:
+                        gradient, slices = paddle.concat(slices).scale_(factors[name]), []
+                        share_gradient(self._masters[name], gradient.reshape(piece.parameter.shape))
+        if optimizers.scheduler_of(self._optimizer) is None:
+            self._optimizer.set_lr(learning_rate)
+        if self._masters:
+            self._optimizer.step()
+        for name, parameter in self._parameters.items():
+            if name in self._masters:
+                self._masters[name].clear_gradient(False)
+                if self._masters[name] is not parameter:
+                    overwrite(parameter, self._masters[name].astype(parameter.dtype))
+            broadcast_from(self._owners[name], parameter, self._mesh)
+
+    def states(self) -> Iterator[State]:
+        for name, master in self._masters.items():
+            slots = optimizers.state_of(self._optimizer, master)
+            yield State(name, self._parameters[name], Span(0, row_count(master)), master, slots)
+
+    def _check_whole(self, names: list[str], clip: Any) -> None:
+        split = [name for name in names if placement(self._parameters[name]).axis is not None]
+        for setting in (clip, self._optimizer):
+            if split and (
+                isinstance(setting, ClipGradByNorm | paddle.optimizer.Lamb) or "Lars" in type(setting).__name__
+            ):
+                raise UsageError(
+                    f"{type(setting).__name__} takes the norm of each whole tensor, but mp splits {split[0]}; "
+                    "use sep in place of mp, or ClipGradByGlobalNorm and an optimizer that works element by element"
+                )
+
+
+def listed_in(optimizer: Any, parameters: Mapping[str, Tensor]) -> set[str]:
+    """The names of the parameters that a user's optimizer trains. Refuses one that the engine cannot take over."""
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, paddle.optimizer.Optimizer):
+        raise UsageError(f"optimizer is a {kind}; give the engine a plain paddle.optimizer.Optimizer")
+    if isinstance(optimizer, paddle.optimizer.LBFGS):
+        raise UsageError(f"{kind} runs the model several times in a step, which the engine cannot; use another one")
+    if optimizers.has_master_weights(optimizer):
+        raise UsageError(
+            f"this {kind} already has master weights, whose state would be lost; give the engine a new one"
+        )
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    listed = [parameter for group in optimizers.parameter_groups(optimizer) for parameter in group["params"]]
+    if strangers := [parameter.name for parameter in listed if id(parameter) not in names]:
+        raise UsageError(f"the optimizer has {min(strangers)}, which is not in the model; add it to the model")
+    return {names[id(parameter)] for parameter in listed}
+
+
+def _clip_of(index: int, clip: Any, default: Any, config: Config) -> Clip:
+    """A group's own clip replaces its optimizer's, and a clip by global norm replaces `max_grad_norm`."""
+    if isinstance(clip, ClipGradByGlobalNorm):
+        return Clip("all" if clip is default else f"group {index}", clip.clip_norm)
+    return NO_CLIP if isinstance(default, ClipGradByGlobalNorm) else Clip("all", config.max_grad_norm)
+
+
+def _master(parameter: Tensor) -> Tensor:
+    dtype = kernels.accumulator_dtype(parameter)
+    return parameter if parameter.dtype == dtype else optimizers.stand_in(parameter, parameter.detach().astype(dtype))
