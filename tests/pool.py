@@ -20,7 +20,7 @@ import paddle
 import pytest
 from paddle.base.framework import flag_guard
 
-from paddle_seqpar.compat.ports import reserved_port
+from paddle_seqpar.compat.sockets import reserved_port
 
 GPUS = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "GLOG_minloglevel": "1"}

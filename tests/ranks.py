@@ -22,7 +22,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from paddle_seqpar.compat.ports import reserved_port
+from paddle_seqpar.compat.sockets import reserved_port
 from paddle_seqpar.distributed import init_fleet
 
 from .pool import Pool, in_rank, rank_environment

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..compat.ports import reserved_port
+from ..compat.sockets import reserved_port
 from ..requirements import has_gpu_build
 from .ranks import threads_per_rank
 from .worker import die_with_parent
@@ -72,8 +72,6 @@ def _environment(ranks: int) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in _CLUSTER_VARIABLES}
     environment["OMP_NUM_THREADS"] = environment.get("OMP_NUM_THREADS") or threads_per_rank(ranks)
     environment["HF_HUB_OFFLINE"] = "1"  # the command has fetched all that the ranks need
-    if sys.platform == "linux":
-        environment.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if not has_gpu_build():
         environment.pop("CUDA_VISIBLE_DEVICES", None)  # the launcher would deal these out even to a CPU build
     return environment

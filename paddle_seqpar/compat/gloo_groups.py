@@ -1,11 +1,10 @@
 """Gloo groups that can be made on any number of ranks, and sends that reach their receiver."""
 
 import os
-import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import paddle.distributed as dist
@@ -15,22 +14,13 @@ from paddle.distributed.communication.group import Group
 
 from . import gloo_timeout
 from .chatter import WARNING, glog_level
-from .ports import reserved_port
+from .sockets import connecting, on_loopback, reserved_port
 
 _FIRST_PAIR_ID = 1 << 30  # far above the ids that Paddle counts out
 _stock_process_group = collective._new_process_group_impl
+_stock_global_store = core.create_or_get_global_tcp_store
 _stores: list[Any] = []  # a store's server must outlive the slowest member's connecting
 _pairs: dict[int, Any] = {}
-
-
-@contextmanager
-def prompt_sockets() -> Iterator[None]:
-    """A store's sockets hold each small write back for 40 ms, which costs seconds a group. Stop those made here."""
-    before = _open_sockets()
-    yield
-    for descriptor, _ in _open_sockets() - before:
-        with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
-            copy.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 @contextmanager
@@ -52,22 +42,17 @@ def yielding_threads() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _open_sockets() -> set[tuple[int, int]]:
-    """This process's, as (descriptor, inode)."""
-    found = set()
-    for entry in Path("/proc/self/fd").glob("*"):
-        with suppress(OSError):
-            if entry.is_socket():
-                found.add((int(entry.name), entry.stat().st_ino))
-    return found
+def correct_global_store() -> None:
+    """On any device: the store that starts the job gets corrected sockets, and a one-machine job stays on loopback."""
 
+    def global_store() -> Any:
+        with connecting(_stock_global_store) as store:  # on rank 0, it returns when every rank has connected
+            return store
 
-def start_world() -> None:
-    """init_parallel_env on CPU ranks, with the two corrections above."""
-    with prompt_sockets():
-        core.create_or_get_global_tcp_store()
-    with yielding_threads():
-        dist.init_parallel_env()
+    core.create_or_get_global_tcp_store = global_store
+    if on_loopback():
+        for library in ("GLOO", "NCCL"):
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
 
 
 def give_groups_their_own_stores() -> None:
@@ -121,17 +106,17 @@ def _route(verb: str) -> None:
 @glog_level(WARNING)
 def _connect(group_id: int, rank: int, size: int) -> Any:
     directory, key = core.create_or_get_global_tcp_store(), f"paddle_seqpar/store/{group_id}"
-    if rank == 0:
-        host = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
-        with reserved_port() as port, prompt_sockets():
-            store = core.TCPStore(host, port, True, 0)
-        directory.set(key, f"{host}:{port}")
-    else:
-        host, _, port_text = directory.get(key).decode().rpartition(":")
-        with prompt_sockets():
-            store = core.TCPStore(host, int(port_text), False, 0)
-    _stores.append(store)
-    with yielding_threads():
-        process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
+    with ExitStack() as stack:
+        if rank == 0:
+            host, port = os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0], stack.enter_context(reserved_port())
+        else:
+            host, _, port_text = directory.get(key).decode().rpartition(":")
+            port = int(port_text)
+        store = stack.enter_context(connecting(partial(core.TCPStore, host, port, rank == 0, 0)))
+        if rank == 0:
+            directory.set(key, f"{host}:{port}")
+        _stores.append(store)
+        with yielding_threads():
+            process_group = core.ProcessGroupGloo.create(store, rank, size, group_id)
     gloo_timeout.extend(group_id, rank, size)
     return process_group

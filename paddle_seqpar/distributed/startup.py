@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import paddle
@@ -32,6 +33,7 @@ def prepare_fleet(timeout: float = gloo_timeout.DEFAULT_SECONDS) -> None:
     gloo_timeout.set_timeout(timeout)
     if dist.get_world_size() == 1:
         fleet_setup.accept_any_layer_in_one_process()
+    gloo_groups.correct_global_store()
     if _on_cpu():
         os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
         gloo_groups.give_groups_their_own_stores()
@@ -62,9 +64,7 @@ def init_fleet(
     prepare_fleet(timeout)
     if hybrid_group() is None:
         with chatter.quiet_start(), reporting_lost_ranks():
-            if _on_cpu() and dist.get_world_size() > 1:
-                gloo_groups.start_world()
-            else:
+            with gloo_groups.yielding_threads() if _on_cpu() else nullcontext():
                 dist.init_parallel_env()
             with agreement(world_group(), "init_fleet") as facts:
                 facts.update(degrees)

@@ -2,9 +2,12 @@
 
 import ctypes
 import datetime
+import ipaddress
 import os
 import socket
 import sys
+import time
+from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
@@ -15,7 +18,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils import sequence_parallel_utils as stock
 
 from paddle_seqpar import distributed
-from paddle_seqpar.compat import gloo_groups, gloo_timeout
+from paddle_seqpar.compat import gloo_groups, gloo_timeout, sockets
 from tests.pool import GPUS
 from tests.ranks import on_ranks, run_on_fresh_ranks
 
@@ -47,10 +50,31 @@ def test_only_gloos_threads_get_the_batch_policy():
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
 
 
+def listening():
+    """The addresses on which this process takes TCP connections."""
+    own = {inode for _, inode in sockets.open_sockets()}
+    tables = Path("/proc/self/net").glob("tcp*")
+    rows = [line.split() for table in tables for line in table.read_text().splitlines()[1:]]
+    hosts = [row[1].partition(":")[0] for row in rows if row[3] == "0A" and int(row[9]) in own]
+    return {str(ipaddress.ip_address(bytes.fromhex(host)[::-1])) for host in hosts}
+
+
+@on_ranks(mp=2, sep=2)
+def test_a_job_on_one_machine_listens_only_on_loopback():
+    assert (found := listening()) <= {"127.0.0.1"}, found
+
+
+@pytest.mark.parametrize("endpoints", ["", "10.0.0.1:1", "127.0.0.1:1,10.0.0.2:1", "127.0.0.1.example:1"])
+def test_other_jobs_stay_open_to_the_network(endpoints, monkeypatch):
+    monkeypatch.setenv("PADDLE_TRAINER_ENDPOINTS", endpoints)
+    assert not sockets.on_loopback()
+
+
 def faults_on_two_ranks():
     os.environ["PADDLE_PG_TIMEOUT"] = "99000"
-    with gloo_groups.prompt_sockets():
-        store = core.create_or_get_global_tcp_store()
+    gloo_groups.correct_global_store()
+    time.sleep(dist.get_rank() / 2)  # rank 0 must not stop listening before a late rank has connected
+    store = core.create_or_get_global_tcp_store()
     dist.init_parallel_env()
     dist.barrier()
     faults = {"timeout is fixed": gloo_limit_ms(dist.get_group(0)) == 30_000}
@@ -92,7 +116,8 @@ def test_a_programs_own_groups_keep_30_s_until_we_first_see_one():
 
 
 def send_after_an_unrelated_send():
-    gloo_groups.start_world()
+    gloo_groups.correct_global_store()
+    dist.init_parallel_env()
     rank = distributed.world_group().rank
     x = paddle.ones([1])
     if rank < 2:
@@ -107,11 +132,11 @@ def test_a_send_misses_its_receive_in_a_group_of_three():
 
 def faults_in_one_process():
     fleet.init(is_collective=True)
-    before = gloo_groups._open_sockets()
-    with gloo_groups.reserved_port() as port:
+    before = sockets.open_sockets()
+    with sockets.reserved_port() as port:
         _store = core.TCPStore("127.0.0.1", port, True, 0)
     prompt = []
-    for descriptor, _ in gloo_groups._open_sockets() - before:
+    for descriptor, _ in sockets.open_sockets() - before:
         with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
             prompt.append(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
 
@@ -121,6 +146,7 @@ def faults_in_one_process():
     layer.bias._register_backward_hook(stock.create_fused_allreduce_gradient_hook([layer.bias], 1))
     return {
         "only pipelines are wrapped": raises(lambda: fleet.distributed_model(layer)),
+        "a store listens on every interface": listening() == {"0.0.0.0"},
         "a store delays small writes": not all(prompt),
         "the final hook fires for nested passes": len(ends) > 1,
         "the fused hook crashes": raises(lambda: layer(paddle.ones([2])).sum().backward()),
