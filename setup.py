@@ -29,7 +29,7 @@ class BuildLibraries(build_ext):
 def library(name, source, flags=(), libraries=()):
     return Extension(
         f"paddle_seqpar.kernels.native.{name}",
-        [f"{SOURCES}/{source}"],
+        [source],
         depends=sorted(glob(f"{SOURCES}/*.h")),
         extra_compile_args=[*FLAGS, *flags],
         extra_link_args=["-pthread"],
@@ -38,8 +38,8 @@ def library(name, source, flags=(), libraries=()):
     )
 
 
-extensions = [library(name, "library.cpp", flags) for name, flags in INSTRUCTION_SETS.items()]
+extensions = [library(name, f"{SOURCES}/library.cpp", flags) for name, flags in INSTRUCTION_SETS.items()]
 if platform.libc_ver()[0] == "glibc" and platform.machine() in ("x86_64", "aarch64"):
-    extensions.append(library("block_cache", "block_cache.cpp", libraries=["dl"]))
+    extensions.append(library("block_cache", "paddle_seqpar/compat/block_cache.cpp", libraries=["dl"]))
 
 setup(cmdclass={"build_ext": BuildLibraries}, ext_modules=extensions)

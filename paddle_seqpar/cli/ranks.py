@@ -1,22 +1,32 @@
-"""Running a function on every rank: in this process if a launcher started it, and otherwise in new ones."""
+"""The process of one rank. If a command started it, it reports to the command through a pipe and cannot outlive it."""
 
 from __future__ import annotations
 
+import ctypes
+import fcntl
+import json
+import logging
 import os
+import pkgutil
+import select
+import signal
+import sys
+import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..config.files import check_writable
-from ..config.hub import model_folder
-from ..config.schema import Config
+from ..config.schema import Config, load_config
 from ..errors import UsageError
 from ..requirements import require_paddle
-from .display import print_result
+from .display import record_event, showing
+from .failures import describe, is_expected, is_lost_rank
 
 RankFunction = Callable[..., str | None]
 
-_LEAST_RANK_BYTES = 128 * 2**20  # an idle rank needs more
+_PR_SET_PDEATHSIG = 1
+_LINGER_SECONDS = 5
 
 
 def is_launched() -> bool:
@@ -25,25 +35,6 @@ def is_launched() -> bool:
 
 def launched_rank() -> int:
     return int(os.environ["PADDLE_TRAINER_ID"]) if is_launched() else 0
-
-
-def run_on_ranks(function: RankFunction, config: Config, **options: Any) -> None:
-    """Calls `function(config, **options)` on each of the config's ranks, and prints the text that rank 0 returns.
-
-    The function must be a module's own, and `options` must be JSON. Raises JobFailed with the first real cause.
-    """
-    prepare_process(config)
-    if config.offload == "disk" and config.offload_dir:
-        check_writable(config.offload_dir, "offload_dir")
-    if config.tokenizer_source != "bytes":
-        model_folder(config.tokenizer_source)
-    if not is_launched():
-        from .supervisor import supervise
-
-        _check_room_for(config.world_size)
-        supervise(function, config, options)
-    elif (text := run_here(function, config, options)) is not None:
-        print_result(text)
 
 
 def run_here(function: RankFunction, config: Config, options: dict[str, Any]) -> str | None:
@@ -71,16 +62,6 @@ def threads_per_rank(ranks: int) -> str:
     return str(max(1, cores // ranks))
 
 
-def _check_room_for(ranks: int) -> None:
-    """A slip in a degree would otherwise start processes until the machine stops answering."""
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if ranks * _LEAST_RANK_BYTES > memory:
-        raise UsageError(
-            f"the degrees multiply to {ranks:,} ranks, which do not fit in this machine's {memory / 2**30:.0f} GiB; "
-            "lower them, or start Paddle's launcher on several nodes"
-        )
-
-
 def _paddle_chose_the_threads() -> bool:
     """Importing Paddle sets an unset OMP_NUM_THREADS to 1, so ranks must look at what their launcher started with."""
     if os.environ.get("OMP_NUM_THREADS") != "1":
@@ -89,3 +70,49 @@ def _paddle_chose_the_threads() -> bool:
         return b"\0OMP_NUM_THREADS=" not in b"\0" + Path(f"/proc/{os.getppid()}/environ").read_bytes()
     except OSError:
         return False
+
+
+def die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+class _Reporter(logging.Handler):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._pipe = (folder / "events").open("w")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.send(**record_event(record))
+
+    def send(self, **event: Any) -> None:
+        fcntl.flock(self._pipe, fcntl.LOCK_EX)  # long lines from two ranks would interleave
+        try:
+            print(json.dumps({"rank": launched_rank(), **event}, default=float), file=self._pipe, flush=True)
+        finally:
+            fcntl.flock(self._pipe, fcntl.LOCK_UN)
+
+
+def work(folder: Path) -> int:
+    """Runs the job that the supervisor described in `folder`."""
+    die_with_parent()
+    if select.select([sys.stdin], [], [], 0)[0]:
+        return 1  # stdin is a pipe from the command, which ended before the line above could take effect
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGHUP])
+    reporter = _Reporter(folder)
+    reporter.send(kind="started", pid=os.getpid())
+    try:
+        job = json.loads((folder / "job.json").read_text())
+        with showing(reporter, launched_rank()):
+            text = run_here(pkgutil.resolve_name(job["function"]), load_config(job["config"]), job["options"])
+    except Exception as error:
+        details = "" if is_expected(error) else traceback.format_exc()
+        reporter.send(kind="failed", text=describe(error), details=details, echo=is_lost_rank(error))
+        if (details or is_lost_rank(error)) and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1:
+            # The launcher names only one ended rank. If another was killed, let it be that one.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(_LINGER_SECONDS)
+        return 1
+    if text is not None:
+        reporter.send(kind="result", text=text)
+    return 0

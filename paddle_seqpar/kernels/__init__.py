@@ -1,22 +1,25 @@
 """Every op that depends on the device; above all, attention on one block."""
 
+from ..compat.runtime import Autocast, autocast_dtype, default_generator, without_amp
 from .activations import activate, gated
-from .autocast import Autocast, autocast_dtype, without_amp
 from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
 from .copies import narrow, packed, write_span
 from .device import (
     ALIGNMENT_BYTES,
-    default_generator,
+    HALF_DTYPES,
+    accumulator_dtype,
+    cast,
     device_kind,
     has_bfloat16,
     peak_memory_bytes,
+    precise,
     synchronize,
     upload,
+    widen,
 )
-from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
+from .interface import AttentionKernel, Block, Gradients, State
 from .matmuls import add_matmul, fused_linear_supported, linear, matmul
 from .norms import layer_norm, rms_norm
-from .precision import cast, precise, widen
 from .rotation import rotate
 from .softmax import row_logsumexp, softmax_grad
 from .tuning import tune_process
@@ -24,6 +27,7 @@ from .verify import kernel_tolerance, relative_error, verify_kernel
 
 __all__ = [
     "ALIGNMENT_BYTES",
+    "HALF_DTYPES",
     "KERNEL_NAMES",
     "AttentionKernel",
     "Autocast",

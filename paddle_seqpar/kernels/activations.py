@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
+from ..compat.runtime import without_amp
 from ..errors import UsageError
-from .autocast import without_amp
+from .device import cast, widen
 from .native import tokenwise as native
-from .precision import cast, widen
 
 
 class _Activation(NamedTuple):

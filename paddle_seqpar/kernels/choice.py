@@ -11,8 +11,7 @@ import paddle
 from ..config.architecture import MAX_HEAD_DIM
 from ..errors import UsageError
 from . import cuda, native
-from .device import device_kind
-from .fast_paths import KERNEL_VARIABLE
+from .device import KERNEL_VARIABLE, device_kind
 from .interface import AttentionKernel
 from .portable import PortableKernel
 

@@ -7,8 +7,7 @@ import paddle
 from paddle import Tensor
 
 from ..planning.masks import Span
-from .device import device_kind
-from .fast_paths import numpy_view
+from .device import device_kind, numpy_view
 
 
 def packed(x: Tensor) -> Tensor:

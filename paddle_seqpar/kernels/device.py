@@ -1,20 +1,23 @@
-"""What the current device is, and the few things that each kind does its own way."""
+"""What the current device is, which dtype it computes in, and the few things that each kind does its own way."""
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
 from collections import Counter
-from functools import cache
-from typing import Any
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.base import core
+
+from ..compat.runtime import registered_ops
 
 # A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
 ALIGNMENT_BYTES = 16
+HALF_DTYPES = (paddle.float16, paddle.bfloat16)
+KERNEL_VARIABLE = "PADDLE_SEQPAR_KERNEL"
 
 
 def device_kind() -> str:
@@ -25,12 +28,7 @@ def device_kind() -> str:
 
 def has_cuda_op(name: str) -> bool:
     """Whether we are on a GPU and this build of Paddle has a kernel for the op. `_C_ops` lists it either way."""
-    return device_kind() == "cuda" and name in _registered_ops()
-
-
-@cache
-def _registered_ops() -> frozenset[str]:
-    return frozenset(core._get_all_register_op_kernels("phi"))
+    return device_kind() == "cuda" and name in registered_ops()
 
 
 def has_bfloat16() -> bool:
@@ -68,18 +66,6 @@ def upload(array: np.ndarray) -> Tensor:
     return paddle.to_tensor(array, place=paddle.CUDAPinnedPlace()).cuda(blocking=False)
 
 
-def default_generator() -> Any:
-    """The `core.Generator` that Paddle's random ops draw from on the current device."""
-    kind, _, index = paddle.device.get_device().partition(":")
-    if kind == "cpu":
-        return core.default_cpu_generator()
-    if kind == "gpu":
-        return core.default_cuda_generator(int(index))
-    if kind == "xpu":
-        return core.default_xpu_generator(int(index))
-    return core.default_custom_device_generator(core.CustomPlace(kind, int(index)))
-
-
 def peak_memory_bytes() -> int:
     """This process's peak so far: resident memory on a CPU, allocated memory on any other device."""
     if device_kind() == "cpu":
@@ -92,3 +78,46 @@ def synchronize() -> None:
     """Block until the device has finished all queued work."""
     if device_kind() != "cpu":
         paddle.device.synchronize()
+
+
+def accumulator_dtype(x: Tensor) -> paddle.dtype:
+    """float32, except that float64 inputs keep their precision."""
+    return paddle.float64 if x.dtype == paddle.float64 else paddle.float32
+
+
+def cast(x: Tensor, dtype: paddle.dtype) -> Tensor:
+    """x in `dtype`; x itself, not a copy, if it already is."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def widen(x: Tensor) -> Tensor:
+    """x in the dtype that the device computes in: half precision becomes float32 on a CPU. Differentiable."""
+    return x.astype(paddle.float32) if x.dtype in HALF_DTYPES and device_kind() == "cpu" else x
+
+
+def precise(x: Tensor) -> Tensor:
+    """x in float32 on any device, unless it is float64."""
+    return cast(x, accumulator_dtype(x))
+
+
+def fast_paths_apply(*tensors: Tensor | None) -> bool:
+    """Whether these are float32 CPU tensors with elements, and the portable kernel has not been asked for."""
+    if device_kind() != "cpu" or os.environ.get(KERNEL_VARIABLE, "").strip().lower() == "portable":
+        return False
+    return all(x is None or (x.dtype == paddle.float32 and x.size > 0 and x.place.is_cpu_place()) for x in tensors)
+
+
+def numpy_view(x: Tensor) -> np.ndarray:
+    """x without a copy: as float32, or else as opaque elements that can only be moved.
+
+    DLPack would give a read-only array, and refuses tensors that have a gradient.
+    """
+    width = x.element_size()
+    interface = {
+        "version": 3,
+        "typestr": np.dtype(np.float32).str if x.dtype == paddle.float32 else f"|V{width}",
+        "data": (x.data_ptr(), False),
+        "shape": tuple(x.shape),
+        "strides": tuple(width * stride for stride in x.get_strides()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=x))

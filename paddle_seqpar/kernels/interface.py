@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol
 
 import paddle
 from paddle import Tensor
 
 from ..planning.masks import Mask, Span
+from .device import accumulator_dtype, cast
 
 KeyValue = tuple[Tensor, Tensor]
 
@@ -48,6 +51,17 @@ class State:
         dtype = accumulator_dtype(q)
         return cls(paddle.zeros(q.shape, dtype), paddle.full([batch, heads, tokens], float("-inf"), dtype))
 
+    def merge(self, part: State) -> None:
+        """Make this the attention over its own keys and those of `part`, whose tensors are used up."""
+        largest = paddle.maximum(self.lse, part.lse)
+        shift = finite_shift(largest)
+        part_weight = (part.lse - shift).exp()
+        total = ((self.lse - shift).exp() + part_weight).clip(min=1.0)  # under 1 only on a row with no keys at all
+        share = (part_weight / total).transpose([0, 2, 1]).unsqueeze(-1)
+        out = cast(part.out, self.out.dtype).contiguous()
+        self.out = out.subtract_(self.out).multiply_(share).add_(self.out)
+        self.lse = largest + total.log()
+
 
 @dataclass
 class Gradients:
@@ -59,9 +73,9 @@ class Gradients:
     dbias: Tensor | None = None
 
 
-def accumulator_dtype(x: Tensor) -> paddle.dtype:
-    """float32, except that float64 inputs keep their precision."""
-    return paddle.float64 if x.dtype == paddle.float64 else paddle.float32
+def finite_shift(largest: Tensor) -> Tensor:
+    """What to subtract before an exp: `largest`, with -inf made finite so that the difference is never NaN."""
+    return largest.clip(min=-1e30)
 
 
 class AttentionKernel(Protocol):
@@ -77,3 +91,23 @@ class AttentionKernel(Protocol):
 
     def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
         """Add this block's share into `grads`, given the final `state` of all blocks and `dout` in q's dtype."""
+
+
+class HeadGroups:
+    """Batched kernels need every key/value head to serve equally many query heads. If not, each gets its own copy."""
+
+    def __init__(self, block: Block, heads: int) -> None:
+        self._kv_heads = [block.kv_head_of(head) for head in range(heads)]
+        self._sizes = list(Counter(self._kv_heads).values())
+        self._even = len(set(self._sizes)) == 1
+
+    def spread(self, x: Tensor) -> Tensor:
+        """k or v `[batch, sk, kv heads, dim]` with a head count that serves the query heads evenly."""
+        return x if self._even else paddle.concat([x[:, :, head : head + 1] for head in self._kv_heads], axis=2)
+
+    def collect(self, grad: Tensor) -> Tensor:
+        """The gradient of x, from that of `spread(x)`."""
+        if self._even:
+            return grad
+        stops = accumulate(self._sizes)
+        return paddle.stack([grad[:, :, stop - size : stop].sum(2) for size, stop in zip(self._sizes, stops)], axis=2)

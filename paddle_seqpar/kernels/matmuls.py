@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 from paddle import Tensor, _C_ops
 
-from .autocast import without_amp
-from .device import has_cuda_op
-from .fast_paths import blas_product, blas_takes
-from .precision import HALF_DTYPES, cast, widen
+from ..compat.runtime import without_amp
+from .device import HALF_DTYPES, cast, fast_paths_apply, has_cuda_op, numpy_view, widen
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -51,6 +50,25 @@ def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool 
     if a.dtype != b.dtype:
         dtype = paddle.float64 if paddle.float64 in (a.dtype, b.dtype) else paddle.float32
         a, b = cast(a, dtype), cast(b, dtype)
-    if blas_takes(a, b, transpose_a):
-        return blas_product(a, b, transpose_a, transpose_b)
+    if _blas_takes(a, b, transpose_a):
+        return _blas_product(a, b, transpose_a, transpose_b)
     return paddle.matmul(a, b, transpose_a, transpose_b)
+
+
+def _blas_takes(a: Tensor, b: Tensor, transpose_a: bool) -> bool:
+    """Whether `_blas_product` can stand in for `paddle.matmul`."""
+    differentiated = paddle.is_grad_enabled() and not (a.stop_gradient and b.stop_gradient)
+    plain_shapes = b.ndim == 2 and (a.ndim == 2 or not transpose_a)
+    return plain_shapes and not differentiated and fast_paths_apply(a, b)
+
+
+def _blas_product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
+    """a `[..., k]` (or `[k, m]`) times b `[k, n]` (or `[n, k]`) by numpy, on the tensors' own memory.
+
+    The MKL in Paddle's wheel takes AMD processors for old ones, and runs at under a third of this speed on them.
+    """
+    left, right = numpy_view(a).T if transpose_a else numpy_view(a), numpy_view(b).T if transpose_b else numpy_view(b)
+    product = paddle.empty([*left.shape[:-1], right.shape[1]], paddle.float32)
+    with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
+        np.matmul(left.reshape(-1, left.shape[-1]), right, out=numpy_view(product).reshape(-1, right.shape[1]))
+    return product

@@ -8,10 +8,9 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
-from .autocast import without_amp
-from .device import device_kind, has_cuda_op
+from ..compat.runtime import without_amp
+from .device import HALF_DTYPES, cast, device_kind, has_cuda_op, precise
 from .native import tokenwise as native
-from .precision import HALF_DTYPES, cast, precise
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -10,14 +10,10 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .autocast import without_amp
-from .device import device_kind, upload
+from ..compat.runtime import without_amp
+from .device import cast, device_kind, precise, upload
 from .dropout import Dropout
-from .head_groups import HeadGroups
-from .interface import Block, Gradients, KeyValue, State
-from .merge import merge
-from .precision import cast, precise
-from .softmax import finite_shift
+from .interface import Block, Gradients, HeadGroups, KeyValue, State, finite_shift
 
 # Scores in one tile: few enough for a CPU's cache, and enough to hide an accelerator's launch costs.
 _CPU_TILE_ELEMENTS = 2**19
@@ -40,7 +36,7 @@ class PortableKernel:
                 queries = _heads_first(q[:, rows]) * block.scale
                 running = State(state.out[:, rows], state.lse[:, :, rows])
                 for tile in row_tiles:
-                    merge(running, tiles.attend(queries, tile))
+                    running.merge(tiles.attend(queries, tile))
                 state.out[:, rows], state.lse[:, :, rows] = running.out, running.lse
 
     def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:

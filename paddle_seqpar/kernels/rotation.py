@@ -8,10 +8,9 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
-from .autocast import without_amp
-from .device import has_cuda_op
+from ..compat.runtime import without_amp
+from .device import cast, has_cuda_op, precise, widen
 from .native import tokenwise as native
-from .precision import cast, precise, widen
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

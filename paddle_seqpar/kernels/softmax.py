@@ -5,15 +5,10 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor, _C_ops
 
-from .autocast import without_amp
-from .interface import accumulator_dtype
+from ..compat.runtime import without_amp
+from .device import accumulator_dtype, cast, precise, widen
+from .interface import finite_shift
 from .native import tokenwise as native
-from .precision import cast, precise, widen
-
-
-def finite_shift(largest: Tensor) -> Tensor:
-    """What to subtract before an exp: `largest`, with -inf made finite so that the difference is never NaN."""
-    return largest.clip(min=-1e30)
 
 
 def row_logsumexp(logits: Tensor, valid_columns: int) -> Tensor:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import logging
 import os
 from pathlib import Path
 
-from .device import device_kind
-from .fast_paths import fast_paths_apply
+from ..compat.allocator import cache_large_blocks
+from .device import device_kind, fast_paths_apply
 from .native import library
 
-_PADDLE_ALLOCATOR_LIBRARY = "libphi_core.so"
 _MKL_AVX2 = "5"
 
 logger = logging.getLogger("paddle_seqpar")
@@ -23,7 +21,10 @@ def tune_process() -> None:
         return
     if _is_amd_with_avx2():  # Paddle's MKL would run its SSE code there
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", _MKL_AVX2)
-    if fast_paths_apply() and not _reuse_tensor_memory():
+    if not fast_paths_apply():
+        return
+    kernels = [library.choose()[1].functions] if library.available() else []
+    if not cache_large_blocks(library.path_of("block_cache"), kernels):
         logger.debug("Tensor memory is left to the system's allocator")
 
 
@@ -33,15 +34,3 @@ def _is_amd_with_avx2() -> bool:
     except OSError:
         return False
     return {"AuthenticAMD", "avx2", "fma"} <= set(first_core.split())
-
-
-def _reuse_tensor_memory() -> bool:
-    """Puts csrc/block_cache.cpp between glibc and both Paddle's allocator and our kernels' scratch memory."""
-    try:
-        cache = ctypes.CDLL(str(library.path_of("block_cache")))
-        users = [ctypes.CDLL(_PADDLE_ALLOCATOR_LIBRARY, os.RTLD_NOLOAD)]
-    except OSError:  # it was not built, or this Paddle is laid out differently
-        return False
-    if library.available():
-        users.append(library.choose()[1].functions)
-    return all(cache.seqpar_cache_blocks_of(ctypes.c_void_p(user._handle)) for user in users)

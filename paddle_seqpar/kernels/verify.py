@@ -7,10 +7,9 @@ import paddle
 from paddle import Tensor
 
 from ..planning.masks import PADDING, Documents, Mask, Span
-from .device import upload
-from .interface import AttentionKernel, Block, Gradients, State, accumulator_dtype
+from .device import accumulator_dtype, cast, upload
+from .interface import AttentionKernel, Block, Gradients, State
 from .portable import PortableKernel
-from .precision import cast
 
 # Both spans cross a flash kernel's tile edge without ending on one.
 _EARLIER, _QUERIES = Span(0, 200), Span(200, 336)

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import paddle
-from paddle import Tensor, _C_ops
+from paddle import Tensor
 from paddle.incubate.tensor import manipulation
 
 from .store import Fetch, byte_count
@@ -40,12 +40,12 @@ class Link:
         return HostCopy(tensor if self.is_host else tensor.cpu(), lambda: None)
 
     def to_device(self, host: Tensor) -> Fetch:
-        tensor = host if self.is_host else host._copy_to(self._place, True)
+        tensor = host if self.is_host else host.to(self._place, blocking=True)
         return lambda: tensor
 
     def host_buffer(self, shape: list[int], dtype: paddle.dtype) -> Tensor:
         """Uninitialised memory that `to_device` can be given."""
-        return _C_ops.empty(shape, dtype, paddle.CPUPlace())
+        return paddle.empty(shape, dtype, device=paddle.CPUPlace())
 
 
 class GpuLink(Link):

@@ -19,13 +19,13 @@ def create_weight_shard(layer: paddle.nn.Layer, shape: list[int], attr: Any, gro
     it is empty without fleet, and knows nothing of a group of the user's.
     """
     if group.nranks == 1:
-        return mark_split(layer.create_parameter(shape, attr, layer._dtype), group, axis)
+        return mark_split(layer.create_parameter(shape, attr), group, axis)
     seed = derive_seed(paddle.randint(0, 2**31 - 1, [1]).item(), group.rank)
     generator = default_generator()
     state = generator.get_state()
     generator.manual_seed(seed)
     try:
-        return mark_split(layer.create_parameter(shape, attr, layer._dtype), group, axis)
+        return mark_split(layer.create_parameter(shape, attr), group, axis)
     finally:
         generator.set_state(state)
 

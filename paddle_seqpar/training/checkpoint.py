@@ -20,7 +20,7 @@ from ..checkpoint.run_folder import make_durable, partial_path, writing
 from ..config.types import brief, user_path
 from ..distributed.sharding import row_count
 from ..errors import StorageError, UsageError
-from ..kernels.precision import HALF_DTYPES
+from ..kernels import HALF_DTYPES
 from ..models import placement
 from ..planning.masks import Span
 from .optimizer import MeshOptimizer, is_first_copy

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import paddle_seqpar as sp
-from paddle_seqpar.cli import main, ranks
+from paddle_seqpar.cli import main, ranks, supervisor
 from paddle_seqpar.cli.commands import train
 
 
@@ -55,5 +55,7 @@ if __name__ == "__main__":
     from tests.cli import faulty  # the ranks need its importable name
 
     fault, folder, *arguments = sys.argv[1:]
-    train.run_on_ranks = lambda _, config: ranks.run_on_ranks(faulty.train_with, config, fault=fault, folder=folder)
+    train.run_on_ranks = lambda _, config: supervisor.run_on_ranks(
+        faulty.train_with, config, fault=fault, folder=folder
+    )
     sys.exit(main.main(["train", *arguments]))

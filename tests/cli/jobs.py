@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from paddle_seqpar.cli import main, ranks
+from paddle_seqpar.cli import main, supervisor
 from paddle_seqpar.config.schema import load_config
 from paddle_seqpar.errors import UsageError
 
@@ -43,7 +43,7 @@ def act(config, scene, folder):
 def run(config, options):
     from tests.cli.jobs import act  # under its importable name
 
-    ranks.run_on_ranks(act, config, scene=sys.argv[2], folder=sys.argv[3])
+    supervisor.run_on_ranks(act, config, scene=sys.argv[2], folder=sys.argv[3])
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def pretend_gpu(capability=(8, 0), without=()):
         patch.setattr(paddle.device.cuda, "get_device_capability", lambda: capability)
         patch.setattr(paddle.device, "max_memory_allocated", lambda: core.host_memory_stat_peak_value("Allocated", 0))
         patch.setattr(core, "default_cuda_generator", lambda index: core.default_cpu_generator(), raising=False)
-        patch.setattr(device, "_registered_ops", lambda: {*FLASH_OPS, *FUSED_OPS} - set(without))
+        patch.setattr(device, "registered_ops", lambda: {*FLASH_OPS, *FUSED_OPS} - set(without))
         for ops, names in ((FlashOps(gpu), FLASH_OPS), (FusedOps(), FUSED_OPS)):
             for name in names:
                 patch.setattr(_C_ops, name, _noted(gpu, name, getattr(ops, name), name not in without))

@@ -14,7 +14,8 @@ from ... import __version__
 from ...config.schema import Config, load_config
 from ...requirements import require_paddle
 from ..display import log, print_result
-from ..ranks import is_launched, launched_rank, prepare_process, run_on_ranks
+from ..ranks import is_launched, launched_rank, prepare_process
+from ..supervisor import run_on_ranks
 
 NEEDS_CONFIG = False
 

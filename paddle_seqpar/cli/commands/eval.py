@@ -6,7 +6,7 @@ from argparse import Namespace
 from ...checkpoint.run_folder import find_checkpoint
 from ...config.schema import Config
 from ..preflight import check_job, check_weights
-from ..ranks import run_on_ranks
+from ..supervisor import run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:

@@ -9,7 +9,8 @@ from ...config.schema import Config, load_config
 from ...config.types import user_path
 from ..display import log
 from ..preflight import check_weights
-from ..ranks import prepare_process, run_on_ranks
+from ..ranks import prepare_process
+from ..supervisor import run_on_ranks
 
 MAX_PROMPT_BYTES = 64 * 2**20
 

@@ -5,7 +5,8 @@ from argparse import Namespace
 from ...checkpoint.run_folder import check_run, find_checkpoint
 from ...config.schema import Config
 from ..preflight import check_job, check_weights
-from ..ranks import is_launched, run_on_ranks
+from ..ranks import is_launched
+from ..supervisor import run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:

@@ -6,14 +6,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...compat.runtime import without_amp
 from ...errors import UsageError
 from ...planning.seeds import derive_seed
-from ..autocast import without_amp
-from ..device import ALIGNMENT_BYTES, upload
-from ..head_groups import HeadGroups
-from ..interface import Block, Gradients, KeyValue, State
-from ..merge import merge
-from ..precision import cast
+from ..device import ALIGNMENT_BYTES, cast, upload
+from ..interface import Block, Gradients, HeadGroups, KeyValue, State
 from .flash_ops import GENERATIONS, Call
 
 HEAD_DIM_MULTIPLE = 8
@@ -40,7 +37,7 @@ class CudaKernel:
             out, lse = self._flash.forward(call)
             if call.bounds is not None:
                 lse = _where_empty(lse, float("-inf"))
-            merge(state, State(_unpadded(out, q), lse))
+            state.merge(State(_unpadded(out, q), lse))
 
     def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
         with without_amp():

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import paddle
 from paddle import Tensor, _C_ops
 
-from ..precision import precise
+from ..device import precise
 
 InputGradients = tuple[Tensor, Tensor, Tensor]  # float32 dq, dk and dv
 

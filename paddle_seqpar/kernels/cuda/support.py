@@ -9,8 +9,7 @@ import paddle
 
 from ...config.architecture import MAX_HEAD_DIM
 from ...errors import UsageError
-from ..device import has_cuda_op
-from ..precision import HALF_DTYPES
+from ..device import HALF_DTYPES, has_cuda_op
 from ..verify import run_sample_blocks
 from .attention import CudaKernel, padded_head_dim
 from .flash_ops import GENERATIONS

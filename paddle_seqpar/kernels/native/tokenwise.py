@@ -10,7 +10,7 @@ import ctypes
 import paddle
 from paddle import Tensor
 
-from ..fast_paths import fast_paths_apply
+from ..device import fast_paths_apply
 from .library import available, choose, expect, fields
 
 _CURVES = ("silu", "gelu", "gelu_tanh", "relu")  # in the order of Curve in csrc/activations.h

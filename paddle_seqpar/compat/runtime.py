@@ -1,9 +1,10 @@
-"""Reading and switching the state of `paddle.amp.auto_cast`."""
+"""Paddle's global state that has only private names: `auto_cast`, the random generators and the list of kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any
 
 import paddle
@@ -55,3 +56,21 @@ def _at_level(level: Any) -> Iterator[None]:
         yield
     finally:
         tracer._amp_level = outer
+
+
+def default_generator() -> Any:
+    """The `core.Generator` that Paddle's random ops draw from on the current device."""
+    kind, _, index = paddle.device.get_device().partition(":")
+    if kind == "cpu":
+        return core.default_cpu_generator()
+    if kind == "gpu":
+        return core.default_cuda_generator(int(index))
+    if kind == "xpu":
+        return core.default_xpu_generator(int(index))
+    return core.default_custom_device_generator(core.CustomPlace(kind, int(index)))
+
+
+@cache
+def registered_ops() -> frozenset[str]:
+    """The ops for which this build has a kernel."""
+    return frozenset(core._get_all_register_op_kernels("phi"))
