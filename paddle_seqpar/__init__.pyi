@@ -3,8 +3,8 @@ from .checkpoint.exporting import export as export
 from .chunked.ffn import chunked_ffn as chunked_ffn
 from .chunked.loss import chunked_cross_entropy as chunked_cross_entropy
 from .chunked.recompute import recompute as recompute
+from .context_parallel.attention import fpdt_attention as fpdt_attention
 from .context_parallel.batch import shard_batch as shard_batch
-from .context_parallel.functional import fpdt_attention as fpdt_attention
 from .context_parallel.layer import FPDTAttention as FPDTAttention
 from .context_parallel.layout import SequenceLayout as SequenceLayout
 from .context_parallel.rotary import RotaryEmbedding as RotaryEmbedding

@@ -7,19 +7,14 @@ from typing import Any
 
 from paddle import Tensor
 
-from ..context_parallel.fpdt import Offload
+from ..context_parallel.arguments import split_with_extras
 from ..context_parallel.layout import positive_int
+from ..context_parallel.pytree import Pytree
+from ..context_parallel.stage import TokenWiseStage, join
 from ..errors import UsageError
-from ..kernels import device_kind, narrow
-from ..offload import Store, open_store
-from ..planning.masks import Span
+from ..kernels import device_kind
+from ..offload import Offload, open_store
 from ..planning.order import cut_into, default_piece_size
-from ..sequence_parallel.pieces import Assembly
-from ..streaming.arguments import Arguments
-from ..streaming.job import Job
-from ..streaming.lookahead import fetched_ahead
-from ..streaming.operands import Operand, operands_beside
-from ..streaming.piecewise import Piecewise
 
 
 def chunked_ffn(
@@ -51,43 +46,17 @@ def chunked_ffn(
         return fn(x, *extras)
     axis %= x.ndim
     spans = cut_into(x.shape[axis], size)
-    nests: list[Arguments] = []
+    nests: list[Pytree] = []
 
-    def on_piece(index: int, *pieces: Tensor) -> Sequence[Tensor]:
-        nests[:] = [Arguments(fn(*pieces))]
+    def on_chunk(index: int, *chunks: Tensor) -> Sequence[Tensor]:
+        nests[:] = [Pytree(fn(*chunks))]
         outputs = nests[0].take_tensors()
         if not outputs or any(y.ndim <= axis or y.shape[axis] != spans[index].size for y in outputs):
             shapes = [list(y.shape) for y in outputs]
             raise UsageError(f"fn must return tensors with {spans[index].size} tokens along axis {axis}, got {shapes}")
         return outputs
 
-    operands = operands_beside(x, extras, axis, spans, per_token)
-    outputs = _ChunkedFfn(fn, on_piece, operands, axis, spans, open_store(offload)).run()
-    return nests[0].filled(outputs)
-
-
-class _ChunkedFfn(Job):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        on_piece: Callable[..., Sequence[Tensor]],
-        operands: Sequence[Operand],
-        axis: int,
-        spans: Sequence[Span],
-        store: Store,
-    ) -> None:
-        super().__init__([fn], operands, store, recompute=True)
-        self._function = Piecewise(self, "ffn", on_piece, operands)
-        self._axis, self._spans = axis, spans
-
-    def forward(self) -> list[Tensor]:
-        results: dict[int, Assembly] = {}
-        for index in range(len(self._spans)):
-            for number, piece in enumerate(self._function.forward(index)):
-                results.setdefault(number, Assembly(self._axis, self._spans)).add(index, piece)
-        return [result.take() for result in results.values()]
-
-    def backward(self, grads: Sequence[Tensor]) -> None:
-        for index in fetched_ahead(range(len(self._spans)), self._function.prefetch):
-            self._function.backward(index, [narrow(grad, self._axis, self._spans[index]) for grad in grads])
-            self._function.free(index)
+    store = open_store(offload)
+    inputs = split_with_extras(x, extras, axis, spans, per_token, store)
+    outputs = TokenWiseStage(on_chunk, len(spans), [fn], inputs, store, on_device=True).run()
+    return nests[0].filled([join(output, axis) for output in outputs])

@@ -1,134 +1,128 @@
-"""Logits, their losses and their gradients, a chunk of tokens at a time."""
+"""The head's stage: logits, their cross entropy and its gradients, a few tokens at a time."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.autograd import PyLayer
 
 from .. import distributed
+from ..context_parallel.stage import Stage
 from ..distributed import Group
-from ..kernels import accumulator_dtype, add_matmul, cast, matmul, narrow, precise, widen, without_amp
-from ..offload import Store, Ticket
-from ..planning.masks import Span
+from ..distributed.param_group import add_gradient
+from ..kernels import accumulator_dtype, add, add_matmul, autocast_dtype, cast, concat, matmul, narrow, precise, widen
+from ..offload import ChunkedTensor, Store
 from ..planning.order import cut_into
-from ..sequence_parallel.pieces import Assembly, add
 from ..sequence_parallel.vocab import logits_grad, token_losses
-from ..streaming.lookahead import fetched_ahead
-from ..streaming.stand_ins import hand_over
 
 # Gradients are made before the loss scale is known, and float16 would flush the small ones to zero without this.
 _FLOAT16_HEADROOM = 1024.0
 
 
-class _Sums(NamedTuple):
-    """Gradients, `gain` times too large: hidden's by chunk, and the weight's and bias's in float32."""
+@dataclass(frozen=True)
+class Vocabulary:
+    """This rank's part of a head of `size` classes that is split over `group`."""
 
-    hidden: list[Ticket]
-    parameters: list[Tensor | None]
-    gain: float
-
-
-@dataclass
-class Head:
-    labels: Tensor
-    weights: Tensor
-    by_rank: tuple[int, int, int]
-    size: int
+    weight: Tensor  # [hidden, columns], or [columns, hidden] if `transposed`
+    bias: Tensor | None
     transposed: bool
-    vocab_size: int
+    size: int
     group: Group
-    store: Store
-    losses: Tensor | None = None
-
-    @property
-    def spans(self) -> tuple[Span, ...]:
-        return cut_into(self.by_rank[0] * self.by_rank[2], self.size)
-
-    def sweep(self, tensors: list[Tensor], dtype: paddle.dtype, wanted: list[bool], upstream: Tensor | None) -> _Sums:
-        """Note each token's loss, and make the wanted gradients of their sum, each weighted by `upstream`."""
-        hidden, weight, bias = tensors[0], tensors[1], tensors[2] if len(tensors) > 2 else None
-        rows, weight = hidden.reshape([-1, hidden.shape[-1]]), widen(cast(weight, dtype))
-        outer, shards, inner = self.by_rank
-        token_group = self.group if shards > 1 else distributed.solo_group()
-        gain = _FLOAT16_HEADROOM if weight.dtype == paddle.float16 and upstream is None else 1.0
-        labels, factors = (
-            x.reshape(self.by_rank).transpose([1, 0, 2]).reshape([shards, -1])
-            for x in (self.labels, self.weights * (gain if upstream is None else upstream))
-        )
-        losses, drows = Assembly(1, self.spans), []
-        dweight = paddle.zeros(weight.shape, accumulator_dtype(weight)) if wanted[1] else None
-        dbias = paddle.zeros(bias.shape, accumulator_dtype(bias)) if wanted[2] and bias is not None else None
-        for index, span in enumerate(self.spans):
-            x = cast(distributed.all_gather(narrow(rows, 0, span), token_group), weight.dtype)
-            logits = matmul(x, weight, transpose_b=self.transposed)
-            logits = logits if bias is None else add(logits, bias)
-            targets = narrow(labels, 1, span).reshape([-1])
-            loss, lse = token_losses(logits, targets, self.vocab_size, self.group)
-            losses.add(index, loss.reshape([shards, -1]))
-            if not any(wanted):
-                del logits
-                continue
-            factor = narrow(factors, 1, span).reshape([-1])
-            dlogits = logits_grad(logits, targets, lse, factor, self.vocab_size, self.group)
-            del logits
-            if wanted[0]:
-                start = distributed.start_reduce_scatter if shards > 1 else distributed.start_all_reduce
-                summing = start(matmul(dlogits, weight, transpose_b=not self.transposed), self.group)
-            if dweight is not None:
-                add_matmul(dweight, *((dlogits, x) if self.transposed else (x, dlogits)), transpose_a=True)
-            if dbias is not None:
-                dbias += dlogits.sum(0, dtype=dbias.dtype)
-            if wanted[0]:
-                drows.append(self.store.put(summing.wait()))
-            del dlogits
-        by_shard = paddle.reshape(losses.take(), [shards, outer, inner])
-        by_token = by_shard.transpose([1, 0, 2]).reshape(self.labels.shape)
-        self.losses = cast(by_token, self.weights.dtype) * self.weights
-        return _Sums(drows, [dweight, dbias], gain)
-
-    def gradients(self, sums: _Sums, scale: Tensor | float, hidden: Any, parameters: list[Tensor]) -> tuple[Any, ...]:
-        """What a PyLayer returns for its inputs. `hidden` is that input's shape and dtype."""
-        scale, (shape, dtype) = scale / sums.gain, hidden
-        dhidden = Assembly(0, self.spans)
-        for index, ticket in enumerate(fetched_ahead(sums.hidden, Ticket.prefetch)):
-            dhidden.add(index, cast(precise(ticket.take()) * scale, dtype))
-        whole = dhidden.take()
-        grads = [
-            None if total is None else hand_over(x, total * scale) for x, total in zip(parameters, sums.parameters)
-        ]
-        return (None if whole is None else whole.reshape(shape), *grads)
 
 
-class SummedLoss(PyLayer):
-    """The upstream gradient is one number, so forward makes the gradients while it has the logits."""
+class CrossEntropy(Stage):
+    """Gives the weighted sum of the tokens' losses, or with `per_token` each of them, shaped like the labels.
 
-    @staticmethod
-    def forward(ctx: Any, head: Head, dtype: paddle.dtype, wanted: list[bool], *tensors: Tensor) -> Tensor:
-        sums = head.sweep(list(tensors), dtype, wanted, None)
-        ctx.kept = head, sums, (tensors[0].shape, tensors[0].dtype), list(tensors[1:])
-        return paddle.sum(head.losses)
+    `hidden` has chunks `[tokens, hidden]`. `labels` and `weights` are `[1, all tokens]` if every rank of the
+    vocabulary's group has the same tokens, and `[ranks, all tokens]` if each has its own. Logits exist for only
+    `at_a_time` of a rank's tokens.
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (head, sums, hidden, parameters), ctx.kept = ctx.kept, None
-        with without_amp():
-            return head.gradients(sums, grad, hidden, parameters)
+    The gradient that a sum gets is one number, so forward makes the gradients while it has the logits, and backward
+    only scales them. With `per_token`, backward makes the logits again.
+    """
+
+    def __init__(
+        self,
+        hidden: ChunkedTensor,
+        vocabulary: Vocabulary,
+        labels: Tensor,
+        weights: Tensor,
+        at_a_time: int,
+        store: Store,
+        per_token: bool = False,
+    ) -> None:
+        self._parameters = [x for x in (vocabulary.weight, vocabulary.bias) if x is not None]
+        super().__init__([], [hidden, *self._parameters], store, recompute=True)
+        self._hidden, self._vocabulary, self._labels, self._weights = self.read(hidden), vocabulary, labels, weights
+        self._at_a_time, self._per_token, self._dtype = at_a_time, per_token, autocast_dtype() or hidden.shapes[0][1]
+        self._dhidden, self._gain = ChunkedTensor(store), 1.0
+        self._sums: list[Tensor | None] = []
+        self.losses: Tensor  # each token's, weighted and with no gradient
+
+    def forward(self) -> list[Tensor]:
+        if self._per_token or not self.differentiable:
+            self.losses = self._sweep(None)
+        else:
+            self._gain = _FLOAT16_HEADROOM if widen(paddle.empty([1], self._dtype)).dtype == paddle.float16 else 1.0
+            self.losses = self._sweep(self._weights * self._gain)
+        return [self.losses.clone() if self._per_token else self.losses.sum()]
+
+    def backward(self, grads: Sequence[Tensor]) -> None:
+        if self._per_token:
+            self._sweep(self._weights * grads[0])
+        scale: Any = 1.0 if self._per_token else grads[0] / self._gain
+        for chunk in range(len(self._dhidden)):
+            self._dhidden.prefetch(chunk + 1)
+            self._hidden.grad.add(chunk, precise(self._dhidden.pop(chunk)) * scale)  # type: ignore[union-attr]
+        for parameter, total in zip(self._parameters, self._sums):
+            if total is not None:
+                total = total if self._per_token else total.multiply_(cast(scale, total.dtype))
+                add_gradient(self.params[parameter], total)
+
+    def _sweep(self, factors: Tensor | None) -> Tensor:
+        """Each token's weighted loss. Given `factors`, also the gradients of the sum of the losses times those."""
+        weight, losses = widen(cast(self._vocabulary.weight, self._dtype)), []
+        if factors is not None:
+            self._sums = [None if x.stop_gradient else _zeros_like(x) for x in self._parameters]
+        for chunk, span in enumerate(self._hidden.spans(0)):
+            self._hidden.prefetch(chunk + 1)
+            hidden = self._hidden[chunk] if self._per_token and factors is None else self._hidden.pop(chunk)
+            dhidden = []
+            for rows in cut_into(span.size, self._at_a_time):
+                own = rows.shifted(span.start)
+                own_factors = None if factors is None else narrow(factors, 1, own)
+                loss, dx = self._score(narrow(hidden, 0, rows), weight, narrow(self._labels, 1, own), own_factors)
+                losses.append(loss)
+                dhidden += [] if dx is None else [dx]
+            if dhidden:
+                self._dhidden[chunk] = concat(dhidden, 0)
+        return cast(concat(losses, 1), self._weights.dtype) * self._weights
+
+    def _score(self, x: Tensor, weight: Tensor, labels: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The losses of these tokens, and x's gradient if it is wanted. Adds to the weight's and the bias's."""
+        vocabulary, (shards, _), labels = self._vocabulary, labels.shape, labels.reshape([-1])
+        x = cast(distributed.all_gather(x, vocabulary.group) if shards > 1 else x, weight.dtype)
+        logits = matmul(x, weight, transpose_b=vocabulary.transposed)
+        logits = logits if vocabulary.bias is None else add(logits, vocabulary.bias)
+        loss, lse = token_losses(logits, labels, vocabulary.size, vocabulary.group)
+        if factors is None:
+            return loss.reshape([shards, -1]), None
+        dlogits = logits_grad(logits, labels, lse, factors.reshape([-1]), vocabulary.size, vocabulary.group)
+        del logits
+        summing = None
+        if self._hidden.grad is not None:
+            start = distributed.start_reduce_scatter if shards > 1 else distributed.start_all_reduce
+            summing = start(matmul(dlogits, weight, transpose_b=not vocabulary.transposed), vocabulary.group)
+        dweight, dbias = [*self._sums, None][:2]
+        if dweight is not None:
+            add_matmul(dweight, *((dlogits, x) if vocabulary.transposed else (x, dlogits)), transpose_a=True)
+        if dbias is not None:
+            dbias.add_(dlogits.sum(0, dtype=dbias.dtype))
+        return loss.reshape([shards, -1]), summing and summing.wait()
 
 
-class TokenLosses(PyLayer):
-    @staticmethod
-    def forward(ctx: Any, head: Head, dtype: paddle.dtype, wanted: list[bool], *tensors: Tensor) -> Tensor:
-        head.sweep(list(tensors), dtype, [False] * 3, None)
-        ctx.kept = head, dtype, wanted, list(tensors)
-        return paddle.clone(head.losses)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (head, dtype, wanted, tensors), ctx.kept = ctx.kept, None
-        with without_amp():
-            sums = head.sweep(tensors, dtype, wanted, grad)
-            return head.gradients(sums, 1.0, (tensors[0].shape, tensors[0].dtype), tensors[1:])
+def _zeros_like(x: Tensor) -> Tensor:
+    return paddle.zeros(x.shape, accumulator_dtype(x))

@@ -10,18 +10,17 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
-from ..context_parallel.fpdt import Offload
+from ..context_parallel.conventions import warn_of_counted_padding
 from ..context_parallel.host import on_device
 from ..context_parallel.layout import SequenceLayout, check_axis, cut_by, positive_int
+from ..context_parallel.stage import split
 from ..distributed import Group
 from ..errors import UsageError
-from ..kernels import accumulator_dtype, autocast_dtype, device_kind, without_amp
-from ..offload import open_store
-from ..planning.order import default_loss_tokens
-from ..sequence_parallel.ops import ScatterOp
-from ..sequence_parallel.pieces import resized
-from ..sequence_parallel.sums import mean_over_ranks, sum_over_ranks
-from .logits import Head, SummedLoss, TokenLosses
+from ..kernels import accumulator_dtype, device_kind, resized, without_amp
+from ..offload import Offload, open_store
+from ..planning.order import cut_into, default_loss_tokens
+from ..sequence_parallel.ops import ScatterOp, mean_over_ranks, sum_over_ranks
+from .logits import CrossEntropy, Vocabulary
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -99,27 +98,31 @@ def chunked_cross_entropy(
         facts["the checksum of labels (pass layout= if it gave each rank its own)"] = None if gathers else checksum
 
     weights = counted.astype(dtype) * (1 if loss_mask is None else loss_mask.detach().astype(dtype))
+    if layout is None:
+        warn_of_counted_padding(labels.numpy(), weights.numpy() != 0, asked)
     targets = counted.astype("int64") * labels.astype("int64")
     if gathers:
         targets, weights = (distributed.all_gather(x.reshape([-1]), mp_group) for x in (targets, weights))
-    head = Head(targets, weights, by_rank, size, transposed, vocab_size, mp_group, store)
-    wanted = [paddle.is_grad_enabled() and x is not None and not x.stop_gradient for x in (hidden, weight, bias)]
-    layer = TokenLosses if reduction == "none" else SummedLoss
+    outer, shards, inner = by_rank
+    by_shard = (x.reshape(by_rank).transpose([1, 0, 2]).reshape([shards, -1]) for x in (targets, weights))
+    rows = split(hidden.reshape([-1, hidden.shape[-1]]), cut_into(outer * inner, size), 0, store)
+    vocabulary = Vocabulary(weight, bias, transposed, vocab_size, mp_group)
+    stage = CrossEntropy(rows, vocabulary, next(by_shard), next(by_shard), size, store, per_token=reduction == "none")
+    (loss,) = stage.run()
+
+    def like_labels(losses: Tensor) -> Tensor:
+        by_token = losses.reshape([shards, outer, inner]).transpose([1, 0, 2]).reshape([-1])
+        return (ScatterOp.apply(by_token, 0, mp_group) if gathers else by_token).reshape(labels.shape)
+
     groups = [group] if gathers else [group, sharers]
-    compute_dtype = autocast_dtype() or hidden.dtype
-
-    def own(per_token: Tensor) -> Tensor:
-        return ScatterOp.apply(per_token, 0, mp_group).reshape(labels.shape) if gathers else per_token
-
     with without_amp():
-        loss = layer.apply(head, compute_dtype, wanted, hidden, weight, *([] if bias is None else [bias]))
         if reduction == "none":
-            loss = own(loss)
+            loss = like_labels(loss)
+        elif reduction == "sum":
+            loss = sum_over_ranks(loss, *groups)
         else:
-            loss = (
-                sum_over_ranks(loss, *groups) if reduction == "sum" else mean_over_ranks(loss, weights.sum(), *groups)
-            )
-    return (loss, own(head.losses)) if return_per_token else loss
+            loss = mean_over_ranks(loss, weights.sum(), *groups)
+    return (loss, like_labels(stage.losses)) if return_per_token else loss
 
 
 def _real_tokens(labels: Tensor, layout: SequenceLayout, axis: int) -> Tensor:

@@ -6,24 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
-from paddle import Tensor, nn
+from paddle import Tensor
 
-from ..context_parallel.fpdt import Offload
-from ..context_parallel.tape import Tape, running_tape
+from ..context_parallel.attend import SavedAttention, in_recompute
+from ..context_parallel.pytree import Pytree
+from ..context_parallel.rng import BlockState
+from ..context_parallel.stage import TokenWiseStage, join, split
 from ..errors import UsageError
-from ..offload import Store, open_store
-from ..streaming.arguments import Arguments
-from ..streaming.conditions import Conditions
-from ..streaming.job import Job
-from ..streaming.operands import Cut
-from ..streaming.piecewise import Piecewise
-
-
-class StreamedBlock(nn.Layer):
-    """A block that is one chunk loop, whose forward takes `recompute` and `offload`.
-
-    It keeps what `recompute` keeps, and in backward has only one chunk's activations at a time.
-    """
+from ..offload import Offload, open_store
 
 
 def recompute(
@@ -40,37 +30,20 @@ def recompute(
     `fpdt_attention` or `FPDTAttention` in it returns what it kept. `use_reentrant` and `preserve_rng_state` are there
     so that a call of fleet's `recompute` carries over; they change nothing.
     """
-    if isinstance(fn, StreamedBlock):
-        return fn(*args, recompute=True, offload=offload, **kwargs)
-    if not paddle.is_grad_enabled() or running_tape():  # an outer call already covers this one
+    if not paddle.is_grad_enabled() or in_recompute():  # an outer call already covers this one
         return fn(*args, **kwargs)
-    tape, arguments = Tape(open_store(offload)), Arguments((args, kwargs), wanted=Tensor.is_floating_point)
-    nests: list[Arguments] = []
+    saved, arguments = SavedAttention(open_store(offload)), Pytree((args, kwargs), wanted=Tensor.is_floating_point)
+    nests: list[Pytree] = []
 
     def block(_: int, *tensors: Tensor) -> Sequence[Tensor]:
         args, kwargs = arguments.filled(tensors)
-        with tape.running():
-            nests[:] = [Arguments(fn(*args, **kwargs), wanted=Tensor.is_floating_point)]
+        with saved.in_use():
+            nests[:] = [Pytree(fn(*args, **kwargs), wanted=Tensor.is_floating_point)]
         outputs = nests[0].take_tensors()
         if not outputs:
             raise UsageError("fn must return float tensors, alone or in tuples, lists, dicts or dataclasses")
         return outputs
 
-    outputs = _Recompute(fn, block, [Cut(x) for x in arguments.take_tensors()], tape.store).run()
-    return nests[0].filled(outputs)
-
-
-class _Recompute(Job):
-    def __init__(
-        self, fn: Callable[..., Any], block: Callable[..., Sequence[Tensor]], operands: Sequence[Cut], store: Store
-    ) -> None:
-        super().__init__([fn], operands, store, recompute=True)
-        self.conditions = Conditions(local=False)  # the block draws just what it would without recompute
-        self._block = Piecewise(self, "block", block, operands)
-
-    def forward(self) -> list[Tensor]:
-        return self._block.forward(0)
-
-    def backward(self, grads: Sequence[Tensor]) -> None:
-        self._block.backward(0, grads)
-        self._block.free(0)
+    inputs = [split(x, (), 0, saved.store) for x in arguments.take_tensors()]
+    outputs = TokenWiseStage(block, 1, [fn], inputs, saved.store, on_device=True, state=BlockState()).run()
+    return nests[0].filled([join(output, 0) for output in outputs])

@@ -26,7 +26,7 @@ class DistanceBuckets:
     max_distance: int
 
 
-Problem = Literal["regression", "single_label_classification", "multi_label_classification"]
+ProblemType = Literal["regression", "single_label_classification", "multi_label_classification"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ class Architecture:
     tie_embeddings: bool = False
     scaled_output: bool = False  # the logits are divided by the root of hidden_size
     num_labels: int = 0  # a classifier's outputs; 0 for a model that predicts tokens
-    problem: Problem | None = None  # a classifier's loss; without it, each batch's labels decide
+    problem: ProblemType | None = None  # a classifier's loss; without it, each batch's labels decide
     init_std: float = 0.02
     bos_token_id: int | None = None  # in an encoder-decoder, what starts each target
     eos_token_ids: tuple[int, ...] = ()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from ..errors import UsageError
-from .architecture import Architecture, DistanceBuckets, Problem, Rope
+from .architecture import Architecture, DistanceBuckets, ProblemType, Rope
 from .rope import checked_scaling
 from .types import Count, Fraction, Integer, LowerCase, Natural, Positive, Settings
 
@@ -273,7 +273,7 @@ class Bert(Family):
     is_decoder: Literal[False] = Field(default=False, exclude=True)
     architectures: list[str] | None = Field(default=None, exclude=True)
     num_labels: Annotated[Count, Field(le=MAX_LABELS)] | None = None
-    problem_type: Annotated[Problem, LowerCase] | None = None
+    problem_type: Annotated[ProblemType, LowerCase] | None = None
     id2label: dict[Natural, Annotated[str, Field(coerce_numbers_to_str=True)]] | None = None
 
     def config_json(self) -> dict[str, Any]:

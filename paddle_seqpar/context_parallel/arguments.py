@@ -1,9 +1,8 @@
-"""From the arguments of the public attention calls to masks and streams, refusing what is wrong by name."""
+"""From the arguments of the public chunked calls to masks and chunks, refusing what is wrong by name."""
 
 from __future__ import annotations
 
 import math
-import zlib
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -15,9 +14,11 @@ from paddle import Tensor
 from ..config.architecture import MAX_HEAD_DIM
 from ..errors import UsageError
 from ..kernels import upload
-from ..planning.masks import Documents
+from ..offload import Store
+from ..planning.masks import Documents, Span
 from .host import on_host
 from .layout import SequenceLayout, check_group, positive_int
+from .stage import Input, split
 
 _DTYPES = (paddle.float16, paddle.bfloat16, paddle.float32, paddle.float64)
 
@@ -95,12 +96,57 @@ def one_document(documents: Documents | None, batch: int, length: int, argument:
     return Documents(ids.clip(max=0))
 
 
-def digest(documents: Documents | None) -> int | None:
-    """Stands for the documents when ranks compare their arguments."""
-    return None if documents is None else zlib.crc32(documents.ids.tobytes())
-
-
 def piece_positions(layout: SequenceLayout, batch: int, documents: Documents | None) -> Tensor:
     """int64 `[batch, tokens]`: the place in its document of each token of this sep rank, before mp shares them."""
     places = layout.token_order.places(layout.group.rank).clip(max=layout.seq_len - 1)
     return upload(np.tile(places, (batch, 1)) if documents is None else documents.positions()[:, places])
+
+
+def split_with_extras(
+    x: Tensor,
+    extras: Sequence[Tensor],
+    axis: int,
+    spans: Sequence[Span],
+    per_token: Sequence[bool] | None,
+    store: Store,
+) -> list[Input]:
+    """x cut along the axis, then its extras: cut alike if they are per token, and whole if not."""
+    for number, extra in enumerate(extras):
+        if not isinstance(extra, Tensor):
+            raise UsageError(
+                f"extra {number} is a {type(extra).__name__}; make it a tensor, or bind it to the function"
+            )
+    if per_token is None:
+        per_token = [_is_per_token(extra, x, axis, number) for number, extra in enumerate(extras)]
+    if not isinstance(per_token, Sequence) or len(per_token) != len(extras):
+        raise UsageError(f"per_token is {per_token!r} for {len(extras)} extras; give a list with one entry for each")
+    inputs: list[Input] = [split(x, spans, axis, store)]
+    for number, (extra, cut) in enumerate(zip(extras, per_token)):
+        own_axis = _token_axis(extra, x, axis)
+        if cut and own_axis is None:
+            raise UsageError(
+                f"extra {number} is per token, so it needs {x.shape[axis]} along axis {axis}, got {list(extra.shape)}"
+            )
+        inputs.append(split(extra, spans, own_axis or 0, store) if cut else extra)
+    return inputs
+
+
+def _token_axis(extra: Tensor, x: Tensor, axis: int) -> int | None:
+    """x's axis, or else the first of an extra that has no batch axis, such as `layout.positions`."""
+    axes = [axis, 0] if extra.ndim < x.ndim else [axis]
+    return next((each for each in axes if each < extra.ndim and extra.shape[each] == x.shape[axis]), None)
+
+
+def _is_per_token(extra: Tensor, x: Tensor, axis: int, number: int) -> bool:
+    if list(extra.shape) == [x.shape[axis]] and not extra.is_floating_point() and x.shape[axis] not in x.shape[:axis]:
+        return True
+    if extra.ndim <= axis or extra.shape[axis] != x.shape[axis] or x.shape[axis] == 1:
+        return False
+    if extra.ndim >= x.ndim or not extra.is_floating_point():
+        return True
+    if extra.shape[-1] % x.shape[-1] == 0:
+        raise UsageError(
+            f"extra {number} of shape {list(extra.shape)} could be per token or per sample beside x of shape "
+            f"{list(x.shape)}; say which with per_token=[...]"
+        )
+    return True

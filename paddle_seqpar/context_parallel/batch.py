@@ -42,19 +42,11 @@ def shard_batch(
     sep, mp = (layout.group, layout.mp_group) if check_ranks else (distributed.solo_group(), distributed.solo_group())
     with distributed.agreement(mp, "shard_batch") as mp_facts, distributed.agreement(sep, "shard_batch") as facts:
         check_group(layout)
-        per_token = _per_token_entries(batch, layout.seq_len)
-        shape = (next(iter(per_token.values())).shape[0], layout.seq_len)
+        per_token = per_token_entries(batch, layout.seq_len)
         for name in per_token.keys() & _KNOWN_NAMES:
             facts[f"the checksum of {name}"] = zlib.crc32(per_token[name].tobytes())
         mp_facts.update(facts)
-        ids = _document_ids(per_token, batch.get(ROW_INDICES), shape)
-        documents = Documents(np.zeros(shape, np.int64) if ids is None else ids)
-    if shift_labels and {"input_ids", "labels"} <= per_token.keys():
-        warn_of_shifted_labels(per_token["input_ids"], per_token["labels"])
-    for name, ignored in (("labels", IGNORED_LABEL), ("loss_mask", 0)):
-        if name in per_token:
-            per_token[name] = _targets(per_token[name], documents.ids, ignored, shift_labels)
-    per_token.setdefault("position_ids", documents.positions())
+        documents = complete_batch(per_token, batch.get(ROW_INDICES), shift_labels)
 
     sharded = {name: value for name, value in batch.items() if name != "attention_mask"}
     for name, value in per_token.items():
@@ -63,11 +55,25 @@ def shard_batch(
         else:
             fill = IGNORED_LABEL if name == "labels" else 0
             sharded[name] = claim(layout, upload(take_places(value, layout.places, fill)))
-    sharded["document_ids"] = None if ids is None else host_tensor(documents.ids)
+    sharded["document_ids"] = None if documents is None else host_tensor(documents.ids)
     return sharded
 
 
-def _per_token_entries(batch: Mapping[str, Any], seq_len: int) -> dict[str, Any]:
+def complete_batch(per_token: dict[str, Any], row_indices: Any, shift_labels: bool) -> Documents | None:
+    """Shift the labels and number the positions of a whole batch, in place. Gives its documents, if it has any."""
+    shape = tuple(next(iter(per_token.values())).shape[:2])
+    ids = _document_ids(per_token, row_indices, shape)
+    documents = Documents(np.zeros(shape, np.int64) if ids is None else ids)
+    if shift_labels and {"input_ids", "labels"} <= per_token.keys():
+        warn_of_shifted_labels(per_token["input_ids"], per_token["labels"])
+    for name, ignored in (("labels", IGNORED_LABEL), ("loss_mask", 0)):
+        if name in per_token:
+            per_token[name] = _targets(per_token[name], documents.ids, ignored, shift_labels)
+    per_token.setdefault("position_ids", documents.positions())
+    return None if ids is None else documents
+
+
+def per_token_entries(batch: Mapping[str, Any], seq_len: int) -> dict[str, Any]:
     if not isinstance(batch, Mapping):
         raise UsageError(f"batch must map names to tensors, got {type(batch).__name__}; for one, use layout.shard")
     per_token = {
@@ -96,7 +102,7 @@ def take_places(whole: np.ndarray, places: np.ndarray, fill: int = 0) -> np.ndar
     return taken
 
 
-def _document_ids(per_token: dict[str, Any], row_indices: Any, shape: tuple[int, int]) -> np.ndarray | None:
+def _document_ids(per_token: dict[str, Any], row_indices: Any, shape: tuple[int, ...]) -> np.ndarray | None:
     ids, attended = per_token.pop("document_ids", None), per_token.pop("attention_mask", None)
     if ids is None and row_indices is not None:
         ids = document_ids_from_row_indices(row_indices).numpy()

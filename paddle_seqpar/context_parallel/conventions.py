@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import warnings
+from collections import deque
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from ..compat.fleet_setup import broadcasts_inputs
-from ..distributed import Group
+from ..distributed import Group, gather_json
 from ..distributed.mesh import hybrid_group
 from ..planning.order import TokenOrder
 
 _TELLING_LABELS = 16  # so many do not match the next token by chance
+_padded: deque[tuple[np.ndarray, int]] = deque(maxlen=4)  # where `shard` last padded integers, and with what
 
 
 def warn_of_foreign_slices(order: TokenOrder) -> None:
@@ -61,6 +63,26 @@ def warn_of_shifted_labels(input_ids: np.ndarray, labels: np.ndarray) -> None:
         _warn(
             "Each label is already the next token, as PaddleNLP's loaders make them, and would be shifted again. "
             "Pass shift_labels=False, or give labels that line up with input_ids."
+        )
+
+
+def note_padding(order: TokenOrder, places: np.ndarray, x: Tensor, fill: float) -> None:
+    """Labels lose their layout in a reshape or a cast, and their padding then looks like a class."""
+    if x.dtype in (paddle.int32, paddle.int64) and fill >= 0 and places[-1] >= order.seq_len:
+        _padded.append((places >= order.seq_len, int(fill)))
+
+
+def warn_of_counted_padding(labels: np.ndarray, counted: np.ndarray, group: Group) -> None:
+    """For labels that came with no layout. Every rank of the group calls it, and warns."""
+    found = any(
+        labels.size % padding.size == 0 and ((labels == fill) & counted).reshape(shape).swapaxes(0, axis)[padding].all()
+        for padding, fill in _padded
+        for shape, axis in (((-1, padding.size), 1), ((padding.size, -1), 0))
+    )
+    if any(gather_json(bool(found), group)):
+        _warn(
+            "These labels seem to end in the padding that layout.shard adds, which would count as a class. Pass "
+            "layout= to the loss, or cut the labels with layout.shard(labels, fill=-100)."
         )
 
 

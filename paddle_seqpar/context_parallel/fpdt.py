@@ -1,190 +1,207 @@
-"""The chunk loop of FPDT: token-wise work, exchange, attention, exchange, token-wise work.
+"""FPDT: attention over a sequence that is split across ranks, a chunk at a time, forward and backward.
 
-Each exchange starts a step before its result is needed, so that it can run beside the attention of another chunk.
+For each chunk: token-wise work gives q, k and v; an all-to-all trades this rank's tokens for its heads; the queries
+attend to each chunk of keys that the mask lets them see; an all-to-all trades back; token-wise work finishes the chunk.
+The schedule says what to fetch and send ahead, so that transfers run beside compute.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
 from ..distributed import Pending
+from ..distributed.param_group import add_gradient
 from ..errors import UsageError
-from ..kernels import cast, narrow
-from ..offload import Store, open_store
-from ..planning.schedule import Chunk, Step, Tile, make_schedule
-from ..sequence_parallel.pieces import Assembly
-from ..streaming.job import Job
-from ..streaming.lookahead import Deferred, fetched_ahead, started_ahead
-from ..streaming.operands import Operand
-from ..streaming.piecewise import Passthrough, Piecewise
-from ..streaming.stand_ins import hand_over
-from .problem import Problem, TokenWise
-from .route import TOKENS, Route
-from .shelf import Shelf
-from .tape import Record, running_tape
-from .tiles import TileAttention
-
-Offload = str | Store | None
-Tiles = Pending[list[list[Tensor]]]
+from ..kernels import Gradients, State, accumulator_dtype, cast
+from ..offload import ChunkedTensor, Store
+from ..planning.schedule import Chunk, Step, Tile, tiles_of
+from .all_to_all import HeadExchange
+from .layout import SequenceLayout, schedule_of
+from .pairs import AttentionOptions, PairAttention
+from .rng import ForwardState
+from .stage import ChunkFunction, Input, Stage, TokenWise
 
 
-def attend(
-    problem: Problem, functions: Sequence[Callable[..., Any]] = (), offload: Offload = None, recompute: bool = False
-) -> list[Tensor]:
-    """The result of each stream that has queries. `functions` own the parameters that the streams use.
+@dataclass(frozen=True)
+class AttentionInput:
+    """A sequence that gives queries, keys and values, or only some of them; the masks say which.
 
-    With `recompute`, only the operands and attention's output and log-sum-exp are kept for backward.
+    `before(chunk, *inputs)` gives those as `[batch, tokens, heads, head_dim]`. Without it, the inputs are those.
+    `after(chunk, attention's output, *residuals)` gives the result. Without it, that is attention's output.
     """
-    return _Fpdt(problem, functions, offload, recompute).run()
+
+    layout: SequenceLayout
+    inputs: Sequence[Input]
+    before: ChunkFunction | None = None
+    after: ChunkFunction | None = None
+    residuals: Sequence[Input] = ()
 
 
-class _Fpdt(Job):
+class FPDT(Stage):
+    """Gives one result for each sequence that has queries. Self-attention has one sequence; cross and joint have two.
+
+    With `recompute`, only the inputs and attention's output and log-sum-exp are kept for backward.
+    """
+
     def __init__(
-        self, problem: Problem, functions: Sequence[Callable[..., Any]], offload: Offload, recompute: bool
+        self,
+        sequences: Sequence[AttentionInput],
+        options: AttentionOptions,
+        functions: Sequence[Callable[..., Any]],
+        store: Store,
+        recompute: bool,
+        on_device: bool = False,
+        state: ForwardState | None = None,
     ) -> None:
-        tape = running_tape()
-        self._recording_on = tape if tape and tape.recording else None
-        record = tape.next_record() if tape and not tape.recording else None
-        store = tape.store if tape and offload is None else open_store(offload)
-        operands = [x for stream in problem.streams for x in (*stream.operands, *stream.after_operands)]
-        operands += [] if problem.bias is None else [problem.bias]
-        super().__init__(functions, list({id(x): x for x in operands}.values()), store, recompute or bool(record))
-        self._replays = record is not None
-        self._dtype: paddle.dtype | None
-        self._shelf, self.conditions, self._dtype = record or (Shelf(store), self.conditions, None)
-        self._keeps_results = self.differentiable or self._recording_on is not None
+        inputs = [x for sequence in sequences for x in (*sequence.inputs, *sequence.residuals)]
+        super().__init__(functions, inputs + options.trainable, store, recompute, state)
+        self.options, self._on_device, self.saves_outputs = options, on_device, self.differentiable
+        self.layouts = [sequence.layout for sequence in sequences]
+        self.schedule = schedule_of(self.layouts, options.masks)
+        self.before = [TokenWise(self, f"before {n}", s.before, s.inputs) for n, s in enumerate(sequences)]
+        self.after = [TokenWise(self, f"after {n}", s.after, s.residuals) for n, s in enumerate(sequences)]
+        self.exchange = [HeadExchange(each, options.heads, options.head_dim, options.batch) for each in self.layouts]
+        self.attention = PairAttention(options, self.layouts, self.exchange[0].own_heads)
+        # By tile, for this rank's heads; `out` alone is by chunk, for this rank's tokens.
+        self.q, self.dq, self.lse, self.out = (ChunkedTensor(store) for _ in range(4))
+        self.k, self.v, self.dk, self.dv = (ChunkedTensor(store, reused=True) for _ in range(4))
+        self._arriving: dict[Chunk, Pending[list[list[Tensor]]]] = {}
 
-        self._batch, self._bias = problem.batch, problem.bias
-        self._layouts = [stream.layout for stream in problem.streams]
-        self._roles = [problem.roles(number) for number in range(len(problem.streams))]
-        self._routes = [Route(layout, problem.heads, problem.head_dim) for layout in self._layouts]
-        self._before = [self._stage(f"before {n}", s.before, s.operands) for n, s in enumerate(problem.streams)]
-        self._after = [self._stage(f"after {n}", s.after, s.after_operands) for n, s in enumerate(problem.streams)]
-        self._schedule = make_schedule([layout.token_order for layout in self._layouts], problem.masks)
-        own_heads = self._routes[0].own_heads
-        self._has_heads = own_heads.queries.size > 0
-        self._tiles = TileAttention(problem, own_heads, self._schedule, self._shelf, self.conditions)
-        if self._dtype is not None:
-            self._tiles.choose_kernel(self._dtype)
-        self._result_pieces = {
-            number: stream.layout.pieces if stream.after else stream.layout.token_order.pieces
-            for number, stream in enumerate(problem.streams)
-            if "q" in self._roles[number]
-        }
+    def forward(self) -> list[ChunkedTensor]:
+        results, returning = self.new_results(), {}
+        for step in self.schedule.forward:
+            self._receive_qkv(step)
+            outs = []
+            for row in step.rows if self.attention.has_heads else ():
+                q = self.q.pop(row.queries)
+                if self.keeps_graphs:
+                    self.q[row.queries] = q
+                softmax = State.empty(q)
+                for keys, upcoming in row.with_upcoming():
+                    kv = self.k[keys], self.v[keys]
+                    self._prefetch(*upcoming)
+                    self.attention.forward(row.queries, keys, q, kv, softmax)
+                if self.saves_outputs:
+                    self.lse[row.queries] = softmax.lse
+                outs.append([softmax.out])
+            for turn in () if self.keeps_graphs else step.retire:
+                self._discard_kv(turn.chunk)
 
-    def _stage(self, name: str, function: TokenWise | None, operands: Sequence[Operand]) -> Passthrough:
-        return Passthrough(operands) if function is None else Piecewise(self, name, function, operands)
+            sequence, number = chunk = step.turn.chunk
+            self.after[sequence].prefetch(number)
+            returning[chunk] = self.exchange[sequence].heads_to_tokens(number, outs, "q", self.attention.dtype)
+            for sequence, number in step.turn.finish:
+                (out,) = returning.pop(Chunk(sequence, number)).wait()
+                if self.saves_outputs:
+                    self.out[sequence, number] = out
+                (results[sequence][number],) = self.after[sequence].forward(number, out)
+        return list(results.values())
 
-    def forward(self) -> list[Tensor]:
-        results = {stream: Assembly(TOKENS, pieces) for stream, pieces in self._result_pieces.items()}
-        for chunk, out in self._recorded_outputs() if self._replays else self._outputs():
-            results[chunk.stream].add(chunk.number, *self._after[chunk.stream].forward(chunk.number, out))
-        if self._recording_on is not None:
-            self._recording_on.records.append(Record(self._shelf, self.conditions, self._dtype))
-        return [result.take() for result in results.values()]
+    def backward(self, grads: Sequence[ChunkedTensor]) -> None:
+        dresults, incoming, leaving = dict(zip(self.options.asking, grads)), {}, {}
+        for step in self.schedule.backward:
+            for sequence, number in step.turn.fetch:
+                self.out.prefetch((sequence, number))
+                self.after[sequence].prefetch(number)
+                dresults[sequence].prefetch(number)
+            for sequence, number in step.turn.send:
+                incoming[sequence, number] = self._send_dout(sequence, number, dresults[sequence].pop(number))
+            if not self.keeps_graphs:
+                self._receive_qkv(step)
 
-    def _outputs(self) -> Iterator[tuple[Chunk, Tensor]]:
-        steps = self._schedule.forward
-        for step, returning in zip(steps, started_ahead(steps, partial(self._attend, self._arrivals(steps)))):
-            (out,) = returning.wait()
-            if self._keeps_results:
-                self._shelf.put("out", step.chunk, [out])
-            yield step.chunk, out
+            retires = any(turn.chunk == step.turn.chunk for turn in step.retire)  # then its gradients leave at once
+            for row, (out, dout) in zip(step.rows, incoming.pop(step.turn.chunk).wait()):
+                q, softmax = self.q.pop(row.queries), State(out, self.lse.pop(row.queries))
+                dq = _zeros_like(q)
+                for keys, upcoming in row.with_upcoming():
+                    kv = self.k[keys], self.v[keys]
+                    dkv = (self.dk.pop(keys), self.dv.pop(keys)) if keys in self.dk else map(_zeros_like, kv)
+                    sums = Gradients(dq, *dkv)
+                    self._prefetch(*upcoming)
+                    self.attention.backward(row.queries, keys, q, kv, softmax, dout, sums)
+                    dq, leaves_now = sums.dq, retires and keys.chunk == step.turn.chunk
+                    self.dk.put(keys, sums.dk, leaves_now)
+                    self.dv.put(keys, sums.dv, leaves_now)
+                self.dq.put(row.queries, dq, retires)
 
-    def _recorded_outputs(self) -> Iterator[tuple[Chunk, Tensor]]:
-        chunks = [step.chunk for step in self._schedule.forward]
-        for chunk in fetched_ahead(chunks, partial(self._shelf.prefetch, ["out"])):
-            yield chunk, self._shelf.get("out", chunk)[0]
+            for turn in step.retire:
+                for tile in (tile for chunk in turn.send for tile in self._tiles(chunk)):
+                    for x in (self.dq, self.dk, self.dv):
+                        x.prefetch(tile)
+                leaving[turn.chunk] = self._send_dqkv(turn.chunk)
+                for sequence, number in turn.finish:
+                    self.before[sequence].backward(number, leaving.pop(Chunk(sequence, number)).wait())
+        for tensor, total in self.attention.gradients():
+            add_gradient(self.params[tensor], total)
 
-    def _attend(self, arrivals: Iterator[Tiles], step: Step) -> Pending[list[Tensor]]:
-        self._shelve(step, arrivals)
-        rows = step.rows if self._has_heads else ()
-        outs = [[self._tiles.forward(row, self.keeps_graphs, self._keeps_results)] for row in rows]
-        for tile in (tile for chunk in step.retire for tile in self._tiles_of(chunk) if not self.keeps_graphs):
-            self._shelf.free(["kv"], tile)
-        return self._routes[step.chunk.stream].to_tokens(step.chunk.number, outs, "q", self._batch, self._dtype)
+    def new_results(self) -> dict[int, ChunkedTensor]:
+        return {sequence: self.new_output(self._on_device) for sequence in self.options.asking}
 
-    def backward(self, grads: Sequence[Tensor]) -> None:
-        steps = self._schedule.backward
-        arrivals = None if self.keeps_graphs else self._arrivals(steps)
-        send = partial(self._send_output_grad, dict(zip(self._result_pieces, grads)))
-        chunks = fetched_ahead([step.chunk for step in steps], self._prefetch_output)
-        leaving = Deferred()
-        for step, incoming in zip(steps, started_ahead(chunks, send)):
-            if arrivals is not None:
-                self._shelve(step, arrivals)
-            for row, (out, dout) in zip(step.rows, incoming.wait()):
-                self._tiles.backward(row, out, dout, retires=step.chunk in step.retire)
-            for chunk in fetched_ahead(step.retire, self._prefetch_grads):
-                leaving.push(partial(self._finish_grads, chunk, self._send_grads(chunk)))
-        leaving.flush()
-        if self._bias is not None and not self._bias.stop_gradient:
-            hand_over(self.stand_ins.of(self._bias), self._tiles.bias_grad)
+    def _receive_qkv(self, step: Step) -> None:
+        """Make q, k and v of the chunks that this step is the first to need, and store them for this rank's heads."""
+        for turn in step.arrive:
+            for sequence, number in turn.fetch:
+                self.before[sequence].prefetch(number)
+            for chunk in turn.send:
+                self._arriving[chunk] = self._send_qkv(*chunk)
+            roles = self.options.roles(turn.chunk.sequence)
+            for tile, tensors in zip(self._tiles(turn.chunk), self._arriving.pop(turn.chunk).wait()):
+                if "q" in roles:
+                    self.q.put(tile, tensors[0], needed_now=turn.chunk == step.turn.chunk)
+                if "k" in roles:
+                    self.k[tile], self.v[tile] = tensors[-2:]
 
-    def _arrivals(self, steps: Sequence[Step]) -> Iterator[Tiles]:
-        chunks = [chunk for step in steps for chunk in step.arrive]
-        return started_ahead(fetched_ahead(chunks, self._prefetch_inputs), self._send_inputs)
-
-    def _prefetch_inputs(self, chunk: Chunk) -> None:
-        self._before[chunk.stream].prefetch(chunk.number)
-
-    def _send_inputs(self, chunk: Chunk) -> Tiles:
-        route, roles = self._routes[chunk.stream], self._roles[chunk.stream]
-        tensors = self._before[chunk.stream].forward(chunk.number)
-        shapes = [route.shape(self._batch, chunk.number, role) for role in roles]
-        if [list(x.shape) for x in tensors] != shapes:
+    def _send_qkv(self, sequence: int, number: int) -> Pending[list[list[Tensor]]]:
+        exchange, roles = self.exchange[sequence], self.options.roles(sequence)
+        tensors = self.before[sequence].forward(number)
+        if [list(x.shape) for x in tensors] != (shapes := [exchange.shape(number, role) for role in roles]):
             raise UsageError(
                 f"the projection must return {', '.join(roles)} of shapes {shapes}, as [batch, tokens, heads, "
                 f"head_dim]; it returned {[list(x.shape) for x in tensors]}"
             )
-        if self._dtype is None:
-            self._dtype = tensors[-1].dtype
-            self._tiles.choose_kernel(self._dtype)
-        return route.to_heads(chunk.number, [cast(x.detach(), self._dtype) for x in tensors], roles)
+        dtype = self.attention.start(tensors[-1].dtype, self.state)
+        return exchange.tokens_to_heads(number, [cast(x.detach(), dtype) for x in tensors], roles)
 
-    def _shelve(self, step: Step, arrivals: Iterator[Tiles]) -> None:
-        for chunk, arriving in zip(step.arrive, arrivals):
-            roles = self._roles[chunk.stream]
-            for tile, tensors in zip(self._tiles_of(chunk), arriving.wait()):
-                if "q" in roles:
-                    self._shelf.put("q", tile, tensors[:1], needed_now=chunk == step.chunk)
-                if "k" in roles:
-                    self._shelf.put("kv", tile, tensors[-2:])
+    def _send_dout(self, sequence: int, number: int, dresult: Tensor) -> Pending[list[list[Tensor]]]:
+        out = self.out.pop((sequence, number))
+        (dout,) = self.after[sequence].backward(number, [dresult], out)
+        return self.exchange[sequence].tokens_to_heads(number, [out, cast(dout, out.dtype)], "qq")
 
-    def _prefetch_output(self, chunk: Chunk) -> None:
-        self._shelf.prefetch(["out"], chunk)
-        self._after[chunk.stream].prefetch(chunk.number)
+    def _send_dqkv(self, chunk: Chunk) -> Pending[list[Tensor]]:
+        exchange, roles, dtype = self.exchange[chunk.sequence], self.options.roles(chunk.sequence), self.attention.dtype
+        if exchange.shares_keys and dtype != paddle.float64:
+            dtype = paddle.float32  # the ranks' parts of a key/value head's gradient are summed before they are rounded
+        tiles = []
+        for tile in self._tiles(chunk) if self.attention.has_heads else ():
+            tiles.append([self.dq.pop(tile)] if "q" in roles else [])
+            if "k" in roles:  # keys that no query saw have a gradient of zero
+                tiles[-1] += [
+                    grad.pop(tile) if tile in grad else paddle.zeros(x.shapes[tile][0], dtype)
+                    for grad, x in ((self.dk, self.k), (self.dv, self.v))
+                ]
+        self._discard_kv(chunk)
+        self.before[chunk.sequence].prefetch(chunk.number)
+        return exchange.heads_to_tokens(chunk.number, tiles, roles, dtype)
 
-    def _send_output_grad(self, grads: dict[int, Tensor], chunk: Chunk) -> Tiles:
-        (out,) = self._shelf.take("out", chunk)
-        grad = narrow(grads[chunk.stream], TOKENS, self._result_pieces[chunk.stream][chunk.number])
-        (dout,) = self._after[chunk.stream].backward(chunk.number, [grad], out)
-        return self._routes[chunk.stream].to_heads(chunk.number, [out, cast(dout, out.dtype)], "qq")
+    def _prefetch(self, queries: Tile | None, keys: Tile | None) -> None:
+        for x in (self.q, self.lse) if queries else ():
+            x.prefetch(queries)
+        for x in (self.k, self.v, self.dk, self.dv):
+            x.prefetch(keys)
 
-    def _prefetch_grads(self, chunk: Chunk) -> None:
-        for tile in self._tiles_of(chunk):
-            self._shelf.prefetch(["dq", "dkv"], tile)
+    def _discard_kv(self, chunk: Chunk) -> None:
+        for tile in self._tiles(chunk):
+            self.k.discard(tile)
+            self.v.discard(tile)
 
-    def _send_grads(self, chunk: Chunk) -> Pending[list[Tensor]]:
-        route, roles = self._routes[chunk.stream], self._roles[chunk.stream]
-        # The parts of a key/value head's gradient that several ranks made are summed before they are rounded.
-        dtype = paddle.float32 if route.shares_keys and self._dtype != paddle.float64 else self._dtype
-        tiles = [
-            self._shelf.take("dq", tile)
-            + (self._tiles.take_key_grads(tile, self._batch, dtype) if "k" in roles else [])
-            for tile in (self._tiles_of(chunk) if self._has_heads else ())
-        ]
-        self._prefetch_inputs(chunk)
-        return route.to_tokens(chunk.number, tiles, roles, self._batch, dtype)
+    def _tiles(self, chunk: Chunk) -> list[Tile]:
+        return tiles_of(self.layouts[chunk.sequence].token_order, chunk)
 
-    def _finish_grads(self, chunk: Chunk, returning: Pending[list[Tensor]]) -> None:
-        self._before[chunk.stream].backward(chunk.number, returning.wait())
-        self._before[chunk.stream].free(chunk.number)
 
-    def _tiles_of(self, chunk: Chunk) -> list[Tile]:
-        return [Tile(chunk, span) for span in self._layouts[chunk.stream].token_order.spans(chunk.number)]
+def _zeros_like(x: Tensor) -> Tensor:
+    return paddle.zeros(x.shape, accumulator_dtype(x))

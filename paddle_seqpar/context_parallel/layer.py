@@ -6,20 +6,70 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from paddle import Tensor
+from paddle import Tensor, nn
 
+from .. import distributed
 from ..distributed import Group
 from ..errors import UsageError
-from ..kernels import narrow
+from ..kernels import cast, narrow, widen
+from ..offload import Offload, Store
+from ..planning.heads import Heads
 from ..planning.masks import Mask
-from ..streaming.operands import operands_beside
-from .arguments import check_bias, check_options, documents_from, piece_positions
-from .fpdt import Offload
-from .functional import attend_as_agreed
+from ..sequence_parallel.linear import ColumnLinear, ReplicatedLinear, RowSequenceParallelLinear
+from ..sequence_parallel.linear_ops import gather_tokens
+from .arguments import check_bias, check_heads, check_options, documents_from, piece_positions, split_with_extras
+from .attention import attend_as_agreed
+from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, positive_int
-from .problem import Problem, Stream
-from .projections import HeadProjections
+from .pairs import AttentionOptions
 from .rotary import RotaryEmbedding
+
+
+class HeadProjections(nn.Layer):
+    """`q_proj`, `k_proj`, `v_proj` and `o_proj`, for batch-first pieces whose tokens the mp ranks share.
+
+    Where mp does not divide the key/value heads, every rank holds `k_proj` and `v_proj` whole and keeps the heads
+    that its query heads read; their gradients are then summed like those of any sequence-parallel parameter.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        num_heads: int,
+        num_kv_heads: int,
+        head_dim: int,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        weight_attr: Any = None,
+        mp_group: Group | None = None,
+        layers: str = "qkvo",
+    ) -> None:
+        super().__init__()
+        check_heads(num_heads, num_kv_heads, head_dim)
+        self.mp_group, self.head_dim = distributed.mp_group(mp_group), head_dim
+        mp = self.mp_group.nranks
+        if num_heads % mp:
+            raise UsageError(f"mp={mp} does not divide {num_heads} query heads; use sep, which takes any head count")
+        self.heads = Heads.of(num_heads, num_kv_heads).split(mp)[self.mp_group.rank]
+        self._whole_keys = num_kv_heads % mp > 0
+        for role in layers.replace("o", ""):
+            sizes = hidden_size, head_dim * (num_heads if role == "q" else num_kv_heads)
+            if role != "q" and self._whole_keys:
+                self.add_sublayer(f"{role}_proj", ReplicatedLinear(*sizes, weight_attr, qkv_bias))
+            else:
+                self.add_sublayer(f"{role}_proj", ColumnLinear(*sizes, weight_attr, qkv_bias, self.mp_group))
+        self.o_proj: Any = None
+        if "o" in layers:
+            self.o_proj = RowSequenceParallelLinear(
+                num_heads * head_dim, hidden_size, weight_attr, out_bias, True, mp_group=self.mp_group, sequence_axis=1
+            )
+
+    def project(self, x: Tensor, roles: str = "qkv") -> list[Tensor]:
+        """x `[batch, piece / mp, hidden]` -> `[batch, piece, this rank's heads, head_dim]` for each role."""
+        x = gather_tokens(x, self.mp_group, axis=1)
+        outputs = [getattr(self, f"{role}_proj")(x).reshape([*x.shape[:2], -1, self.head_dim]) for role in roles]
+        return [narrow(y, 2, self.heads.keys) if self._whole_keys and r != "q" else y for y, r in zip(outputs, roles)]
 
 
 class FPDTAttention(HeadProjections):
@@ -94,7 +144,7 @@ class FPDTAttention(HeadProjections):
         which the second is the shared tokens' `[batch, tokens, heads, head_dim]`, before any output projection.
         """
 
-        def describe() -> Problem:
+        def describe(store: Store) -> tuple[list[AttentionInput], AttentionOptions]:
             if layout.mp_group.ranks != self.mp_group.ranks:
                 raise UsageError(
                     f"this layer's heads are on ranks {self.mp_group.ranks}, so those must share each chunk's tokens: "
@@ -111,15 +161,17 @@ class FPDTAttention(HeadProjections):
             check_bias(bias, self.heads.queries.size, layout, layout)
             documents = documents_from(document_ids, batch, layout)
             positions = piece_positions(layout, batch, documents)
-            stream = Stream(
+            sequence = AttentionInput(
                 layout,
-                operands_beside(tokens, extras, 1, layout.pieces, per_token),
+                split_with_extras(tokens, extras, 1, layout.pieces, per_token, store),
                 before=partial(self._before, positions, layout),
                 after=None if self.o_proj is None else self._after,
             )
             masks = {(0, 0): Mask(self.causal, self.window, documents, documents)}
             dropout = self.dropout if self.training else 0.0
-            return Problem([stream], masks, batch, self.heads, self.head_dim, self.scale, dropout, bias, self.kernel)
+            return [sequence], AttentionOptions(
+                masks, batch, self.heads, self.head_dim, self.scale, dropout, self.kernel, bias, 1 - layout.seq_len
+            )
 
         functions = [self, *(function for function in (self.projection, self.o_proj) if function is not None)]
         result = attend_as_agreed("FPDTAttention", layout, describe, functions, self.offload, True, shared, shared_mask)
@@ -131,7 +183,12 @@ class FPDTAttention(HeadProjections):
         self, positions: Tensor, layout: SequenceLayout, chunk: int, x: Tensor, *extras: Tensor
     ) -> Sequence[Tensor]:
         places = narrow(positions, 1, layout.token_order.pieces[chunk])
-        qkv = self.project(x) if self.projection is None else self.projection(x, places, *extras)
+        qkv: Any
+        if self.projection is None:
+            wide = widen(x)
+            qkv = [y if wide is x else cast(y, x.dtype) for y in self.project(wide)]
+        else:
+            qkv = self.projection(x, places, *extras)
         if not isinstance(qkv, tuple | list) or not all(isinstance(each, Tensor) for each in qkv):
             raise UsageError(f"project must return three tensors, (q, k, v), got {type(qkv).__name__}")
         return qkv if self.rotary is None else [*self.rotary.turn(list(qkv[:2]), places), *qkv[2:]]

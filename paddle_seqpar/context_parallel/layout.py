@@ -1,8 +1,8 @@
-"""A sequence dealt to ranks, chunk by chunk."""
+"""Which tokens a rank holds, in which chunks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from numbers import Integral
 from typing import Any
@@ -14,13 +14,15 @@ from paddle import Tensor
 from .. import distributed
 from ..distributed import Group
 from ..errors import UsageError
-from ..kernels import cast, device_kind, narrow, precise, upload, widen
+from ..kernels import cast, concat, device_kind, narrow, precise, resized, upload, widen
 from ..planning.masks import Span
 from ..planning.order import ORDERS, TokenOrder, default_chunk_size, end_to_end
-from ..sequence_parallel.pieces import concat, resized
-from ..sequence_parallel.sums import Move, mean_over_ranks
-from .conventions import warn_of_broadcast_inputs, warn_of_foreign_slices, warn_of_repeated_gradient
+from ..planning.schedule import Masks, Schedule, make_schedule
+from ..sequence_parallel.ops import Move, mean_over_ranks
+from .conventions import note_padding, warn_of_broadcast_inputs, warn_of_foreign_slices, warn_of_repeated_gradient
 from .host import on_device
+
+_KEPT_SCHEDULES = 8
 
 
 def positive_int(value: Any, argument: str) -> int:
@@ -65,6 +67,7 @@ class SequenceLayout:
         self.local_length = self.pieces[-1].stop
         self._follows_fleet = group is None
         self._order_is_certain = order is not None and mp == 1
+        self._schedules: dict[Any, Schedule] = {}
         if mp > 1:
             warn_of_broadcast_inputs()
 
@@ -99,6 +102,7 @@ class SequenceLayout:
         if grad_scale is None and self._follows_fleet:
             warn_of_repeated_gradient(x, self.group)
         local = self._move(x, axis, grad_scale, partial(self._take, fill=fill), self._collect)
+        note_padding(self.token_order, self.places, x, fill)
         return local if local is x else claim(self, local, axis)
 
     def gather(self, x: Any, axis: int = 1, grad_scale: str | None = None) -> Tensor:
@@ -172,6 +176,17 @@ class SequenceLayout:
                 if span.size:
                     sources[span] = Span(0, span.size).shifted(index * self.local_length + piece.start)
         return concat([narrow(gathered, axis, sources[span]) for span in sorted(sources)], axis)
+
+
+def schedule_of(layouts: Sequence[SequenceLayout], masks: Masks) -> Schedule:
+    """The first layout keeps the latest schedules, so that all the layers that see one batch share one."""
+    orders, known = tuple(layout.token_order for layout in layouts), layouts[0]._schedules
+    key = orders, *((pair, mask.description) for pair, mask in masks.items())
+    if key not in known:
+        if len(known) == _KEPT_SCHEDULES:
+            del known[next(iter(known))]
+        known[key] = make_schedule(orders, masks)
+    return known[key]
 
 
 def check_group(layout: SequenceLayout) -> None:

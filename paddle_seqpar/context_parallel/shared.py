@@ -1,6 +1,6 @@
 """Joint attention: tokens that every rank has whole, such as a video model's text, in one softmax with the rest.
 
-They become a short sharded stream of their own, so each counts once and gets its gradient on one rank.
+They become a short sharded sequence of their own, so each counts once and gets its gradient on one rank.
 """
 
 from __future__ import annotations
@@ -14,30 +14,34 @@ from paddle import Tensor
 
 from ..errors import UsageError
 from ..kernels import cast, upload, widen
+from ..offload import Store
 from ..planning.masks import PADDING, Documents, Mask
 from ..sequence_parallel.ops import AllGatherOp
-from ..streaming.operands import Cut
 from .arguments import check_qkv, one_document
 from .batch import take_places
+from .fpdt import AttentionInput
 from .host import on_host
 from .layout import SequenceLayout
-from .problem import Problem, Stream
+from .pairs import AttentionOptions
+from .stage import split
 
 
 class SharedTokens:
-    """`problem` with a stream for the shared q, k and v, of which `mask` `[batch, tokens]` marks the real ones."""
+    """The shared q, k and v as a second sequence, of which `mask` `[batch, tokens]` marks the real ones."""
 
-    def __init__(self, problem: Problem, shared: Any, mask: Any) -> None:
+    def __init__(
+        self, sequence: SequenceLayout, options: AttentionOptions, shared: Any, mask: Any, store: Store
+    ) -> None:
         if not isinstance(shared, tuple | list) or len(shared) != 3:
             raise UsageError(f"shared must be a tuple (q, k, v), got {type(shared).__name__}")
         check_qkv(shared, "shared ")
-        batch, length = problem.batch, shared[0].shape[1]
+        batch, length = options.batch, shared[0].shape[1]
         shapes = [
-            [batch, length, heads.size, problem.head_dim] for heads in (problem.heads.queries, problem.heads.keys)
+            [batch, length, heads.size, options.head_dim] for heads in (options.heads.queries, options.heads.keys)
         ]
         if [list(x.shape) for x in shared[:2]] != shapes:
             raise UsageError(f"shared q and k need shapes {shapes}, got {[list(x.shape) for x in shared[:2]]}")
-        own = problem.masks.get((0, 0))
+        own = options.masks.get((0, 0))
         if own is None or own.causal:
             raise UsageError("shared tokens see the whole sequence, so they need causal=False and no kv_layout")
         real = np.ones((batch, length), bool) if mask is None else on_host(mask, "shared_mask")
@@ -47,7 +51,6 @@ class SharedTokens:
             raise UsageError("shared_mask must be True or 1 on tokens and False or 0 on padding, not added to scores")
         self.real = real.astype(bool)
 
-        sequence = problem.streams[0].layout
         self._layout = layout = SequenceLayout(length, length, sequence.group)
         # Order does not matter among shared tokens, so the real ones go first and make one run.
         self._order = np.argsort(~self.real, axis=1, kind="stable")
@@ -56,12 +59,10 @@ class SharedTokens:
             theirs = one_document(own.query_documents, batch, sequence.seq_len, "document_ids")
             ours = Documents(np.where(np.take_along_axis(self.real, self._order, 1), 0, PADDING))
         local = take_places(self._order, layout.places)
-        stream = Stream(layout, [Cut(_pick(x, local), 1, layout.pieces) for x in shared])
+        self.sequence = AttentionInput(layout, [split(_pick(x, local), layout.pieces, 1, store) for x in shared])
         masks = {(0, 1): (theirs, ours), (1, 0): (ours, theirs), (1, 1): (ours, ours)}
-        self.problem = replace(
-            problem,
-            streams=[*problem.streams, stream],
-            masks={**problem.masks, **{pair: Mask(False, None, *sides) for pair, sides in masks.items()}},
+        self.options = replace(
+            options, masks={**options.masks, **{pair: Mask(False, None, *sides) for pair, sides in masks.items()}}
         )
 
     def whole(self, local: Tensor) -> Tensor:

@@ -14,19 +14,16 @@ from paddle.nn.functional.flash_attention import flash_attention, flashmask_atte
 
 from .. import distributed
 from ..distributed import Group, Pending
+from ..distributed.param_group import gradient_sum
 from ..errors import UsageError
-from ..kernels import cast, upload, widen
-from ..offload import DeviceStore
+from ..kernels import cast, resized, upload, widen
+from ..offload import ChunkedTensor, DeviceStore
 from ..planning.heads import Heads
 from ..planning.order import end_to_end
-from ..sequence_parallel.pieces import resized
-from ..sequence_parallel.sums import Move
-from ..streaming.arguments import Arguments
-from ..streaming.job import Job
-from ..streaming.lookahead import started_ahead
-from ..streaming.operands import Cut
-from ..streaming.piecewise import Piecewise
-from .exchange import Blocks, Deal, join, start_exchange
+from ..sequence_parallel.ops import Move
+from .all_to_all import Parts, Split, join_parts, start_exchange
+from .pytree import Pytree
+from .stage import Stage, TokenWise, join, split
 
 OVERLAP_ROUNDS = 4
 _BATCH_FIRST = (scaled_dot_product_attention, flash_attention, flashmask_attention)
@@ -51,13 +48,13 @@ def all_to_all(
         facts.update(shape=resized(x.shape, gather_idx, -1), dtype=x.dtype, scatter_idx=scatter_idx, sizes=sizes)
     if group.nranks == 1:
         return x
-    held = Deal(gather_idx, end_to_end(distributed.gather_json(x.shape[gather_idx], group)))
-    wanted = Deal(scatter_idx, end_to_end(sizes))
+    held = Split(gather_idx, end_to_end(distributed.gather_json(x.shape[gather_idx], group)))
+    wanted = Split(scatter_idx, end_to_end(sizes))
 
-    def trade(x: Tensor, held: Deal, wanted: Deal) -> Tensor:
-        (blocks,) = start_exchange([x], [held], [wanted], group).wait()
+    def trade(x: Tensor, held: Split, wanted: Split) -> Tensor:
+        (parts,) = start_exchange([x], [held], [wanted], group).wait()
         shape = resized(resized(x.shape, held.axis, held.spans[-1].stop), wanted.axis, wanted.spans[group.rank].size)
-        return join(blocks, held.axis) if blocks else paddle.zeros(shape, x.dtype)
+        return join_parts(parts, held.axis) if parts else paddle.zeros(shape, x.dtype)
 
     return Move.apply(x, lambda x: trade(x, held, wanted), lambda grad: trade(grad, wanted, held))
 
@@ -106,7 +103,7 @@ class DistributedAttention(nn.Layer):
             if not 0 < key.shape[heads] <= query.shape[heads] or query.shape[heads] % key.shape[heads]:
                 raise UsageError(f"query has {query.shape[heads]} heads, not a multiple of key's {key.shape[heads]}")
             facts.update(dtype=query.dtype, overlap=self.overlap, grad_enabled=paddle.is_grad_enabled())
-        return _Ulysses(self, list(qkv.values()), heads, tokens, Arguments((args, kwargs))).run()[0]
+        return join(_Ulysses(self, list(qkv.values()), heads, tokens, Pytree((args, kwargs))).run()[0], 0)
 
 
 def _two_axes(x: Any, argument: str, scatter_idx: int, gather_idx: int) -> tuple[int, int]:
@@ -122,18 +119,19 @@ def _two_axes(x: Any, argument: str, scatter_idx: int, gather_idx: int) -> tuple
     return scatter_idx % x.ndim, gather_idx % x.ndim
 
 
-class _Ulysses(Job):
+class _Ulysses(Stage):
     """One node for all the rounds, since the order of separate nodes, and so of collectives, could differ by rank."""
 
     def __init__(
-        self, layer: DistributedAttention, qkv: list[Tensor], head_axis: int, token_axis: int, arguments: Arguments
+        self, layer: DistributedAttention, qkv: list[Tensor], head_axis: int, token_axis: int, arguments: Pytree
     ) -> None:
-        self._qkv, extras = [Cut(x) for x in qkv], arguments.take_tensors()
-        super().__init__([layer.local_attention], [*self._qkv, *extras], DeviceStore(), recompute=False)
+        inputs, extras = [split(x, (), 0, DeviceStore()) for x in qkv], arguments.take_tensors()
+        super().__init__([layer.local_attention], [*inputs, *extras], DeviceStore(), recompute=False)
+        self._qkv = [self.read(x) for x in inputs]
         self._group = group = layer.group
         self._head_axis, self._dtype = head_axis, qkv[0].dtype
         lengths = distributed.gather_json([x.shape[token_axis] for x in qkv], group)
-        self._tokens = [Deal(token_axis, end_to_end(sizes)) for sizes in zip(*lengths)]
+        self._tokens = [Split(token_axis, end_to_end(sizes)) for sizes in zip(*lengths)]
         self._shapes = [list(x.shape) for x in qkv]
         self._out_shape = resized(qkv[0].shape, -1, qkv[2].shape[-1])
 
@@ -141,7 +139,10 @@ class _Ulysses(Job):
         rounds = min(OVERLAP_ROUNDS, shares[0].queries.size) if layer.overlap and group.nranks > 1 else 1
         by_round = list(zip(*(share.split(rounds) for share in shares)))
         self._heads = [
-            [Deal(head_axis, [share.queries for share in each]), *[Deal(head_axis, [share.keys for share in each])] * 2]
+            [
+                Split(head_axis, [share.queries for share in each]),
+                *[Split(head_axis, [share.keys for share in each])] * 2,
+            ]
             for each in by_round
         ]
         self._some_rank_idles = not shares[-1].queries.size
@@ -155,19 +156,22 @@ class _Ulysses(Job):
                 raise UsageError(f"local_attention must return shape {shape}, like its query, got {list(out.shape)}")
             return [out]
 
-        self._local = Piecewise(self, "local attention", attend, extras)
+        self._local = TokenWise(self, "local attention", attend, extras)
 
-    def forward(self) -> list[Tensor]:
-        qkv = [cut.piece(0) for cut in self._qkv]
-        outputs = self._round_trip(qkv, [self._out_shape], lambda number, *local: self._local.forward(number, *local))
-        if self._some_rank_idles and any(distributed.gather_json(self.conditions.drew, self._group)):
-            self.conditions.drew = True  # so that the idle rank's generator moves with the others'
-        return outputs
+    def forward(self) -> list[ChunkedTensor]:
+        out, qkv = self.new_output(on_device=True), [x.pop(0) for x in self._qkv]
+        (out[0],) = self._round_trip(qkv, [self._out_shape], self._local.forward)
+        if self._some_rank_idles and any(distributed.gather_json(self.state.drew, self._group)):
+            self.state.drew = True  # so that the idle rank's generator moves with the others'
+        return [out]
 
-    def backward(self, grads: Sequence[Tensor]) -> None:
-        results = self._round_trip(grads, self._shapes, lambda number, *local: self._local.backward(number, local))
-        for cut, grad in zip(self._qkv, results):
-            cut.add_grad(0, grad)
+    def backward(self, grads: Sequence[ChunkedTensor]) -> None:
+        dqkv = self._round_trip([grads[0].pop(0)], self._shapes, lambda n, *local: self._local.backward(n, local))
+        for x, grad in zip(self._qkv, dqkv):
+            if x.grad is not None:
+                x.grad.add(0, grad)
+        for parameter in self.params.trainable if self._some_rank_idles else ():
+            gradient_sum(self.params[parameter])  # zeros at least, as fleet's sum over the ranks skips a missing one
 
     def _round_trip(
         self, inputs: Sequence[Tensor], shapes: Sequence[list[int]], compute: Callable[..., list[Tensor]]
@@ -175,21 +179,22 @@ class _Ulysses(Job):
         """Inputs and results are each laid out like q, or like q, k and v."""
         group, tokens = self._group, self._tokens
 
-        def send(heads: list[Deal]) -> Pending[list[Blocks]]:
+        def send(heads: list[Split]) -> Pending[list[Parts]]:
             return start_exchange(inputs, tokens[: len(inputs)], heads[: len(inputs)], group)
 
-        returning = []
-        for number, (heads, arriving) in enumerate(zip(self._heads, started_ahead(self._heads, send))):
-            blocks = arriving.wait()
+        returning, arriving = [], [send(self._heads[0])]
+        for number, heads in enumerate(self._heads):
+            arriving += map(send, self._heads[number + 1 : number + 2])
+            parts = arriving.pop(0).wait()
             if heads[0].spans[group.rank].size:
-                local = [cast(x, self._dtype) for x in compute(number, *(join(b, tokens[0].axis) for b in blocks))]
+                local = [cast(x, self._dtype) for x in compute(number, *(join_parts(b, tokens[0].axis) for b in parts))]
             else:
                 local = [paddle.empty(resized(shape, self._head_axis, 0), self._dtype) for shape in shapes]
             returning.append(start_exchange(local, heads[: len(shapes)], tokens[: len(shapes)], group))
         arrived = [list(chain(*rounds)) for rounds in zip(*(pending.wait() for pending in returning))]
         return [
-            join(blocks, self._head_axis) if blocks else paddle.zeros(shape, self._dtype)
-            for blocks, shape in zip(arrived, shapes)
+            join_parts(parts, self._head_axis) if parts else paddle.zeros(shape, self._dtype)
+            for parts, shape in zip(arrived, shapes)
         ]
 
 

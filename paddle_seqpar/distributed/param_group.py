@@ -88,7 +88,7 @@ def add_gradient(parameter: Tensor, gradient: Tensor) -> Tensor | None:
     keeper = _keeper(parameter)
     if keeper is None:
         return cast(gradient, parameter.dtype)
-    gradient = cast(gradient, accumulator_dtype(parameter))
+    gradient = packed(cast(gradient, accumulator_dtype(parameter)))
     keeper.main_grad = gradient if keeper.main_grad is None else keeper.main_grad.add_(gradient)
     return None
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from ..kernels import Block, State, attention_kernel, narrow
+from ..kernels import Block, State, attention_kernel, concat, narrow
 from ..planning.heads import Heads
 from ..planning.masks import Mask, Span
-from ..sequence_parallel.pieces import concat
 
 _GROWING_TOKENS = 256  # a tile grows by copying, so past this a new one starts
 

@@ -9,11 +9,11 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
+from ..context_parallel.all_to_all import HeadExchange
 from ..context_parallel.layout import SequenceLayout
-from ..context_parallel.route import Route
 from ..kernels import device_kind, matmul, narrow, precise, widen
+from ..models.batch import ShardedBatch
 from ..models.block import Block
-from ..models.context import Context, make_context
 from ..models.transformer import Transformer
 from ..planning.masks import Span
 from ..planning.order import cut_into, default_chunk_size, round_up
@@ -25,7 +25,7 @@ class DecoderStepper:
 
     def __init__(self, model: Transformer) -> None:
         self._model, self._length = model, 0
-        sep, blocks = distributed.sep_group(), list(model.layers)
+        sep, blocks = model.mesh.sep, list(model.layers)
         self._chunk_size = model.settings.chunk_size or default_chunk_size(device_kind(), sep.nranks)
         self._heads, self._dtype = blocks[0].attention.heads, blocks[0].mlp_norm.weight.dtype
         self._own_heads = self._heads.split(sep.nranks)[sep.rank]
@@ -36,7 +36,7 @@ class DecoderStepper:
     def logits(self, tokens: np.ndarray) -> np.ndarray:
         for start, stop in cut_into(tokens.shape[1], self._chunk_size):
             hidden, layout = self._run_chunk(tokens[:, start:stop])
-        model, pp, vocab_size = self._model, distributed.pp_group(), self._model.architecture.vocab_size
+        model, pp, vocab_size = self._model, self._model.mesh.pp, self._model.architecture.vocab_size
         if model.is_last_stage:
             features = model.head(widen(_last_token(hidden, layout)))
             columns = precise(matmul(features, model.output_table, transpose_b=True))
@@ -54,28 +54,36 @@ class DecoderStepper:
         """The last block's output for this rank's share of the tokens."""
         model, (rows, count) = self._model, tokens.shape
         positions = np.tile(np.arange(self._length, self._length + count), (rows, 1))
-        context = make_context({"input_ids": tokens, "position_ids": positions}, model.architecture, self._chunk_size)
+        batch = ShardedBatch(
+            {"input_ids": tokens, "position_ids": positions}, model.architecture, model.mesh, self._chunk_size
+        )
         self._length += count
-        route, bias = self._route(context), self._bias(count)
+        exchange, bias = self._exchange(batch), self._bias(count)
 
         def run_stage(x: Tensor) -> Tensor:
             for block, cache in zip(self._blocks, self.caches):
-                x = model.embedding(context) if block.index == model.architecture.encoder_layers else x
-                x = self._run_block(block, cache, x, context, route, bias)
+                x = model.embedding(batch, 0) if block.index == model.architecture.encoder_layers else x
+                x = self._run_block(block, cache, x, batch, exchange, bias)
             return x
 
-        return self._through_stages(run_stage, context), context.layout
+        return self._through_stages(run_stage, batch), batch.layout
 
     def _run_block(
-        self, block: Block, cache: KeyValueCache, x: Tensor, context: Context, route: Route, bias: Tensor | None
+        self,
+        block: Block,
+        cache: KeyValueCache,
+        x: Tensor,
+        batch: ShardedBatch,
+        exchange: HeadExchange,
+        bias: Tensor | None,
     ) -> Tensor:
-        tiles = route.to_heads(0, block.before(x, context.positions[0]), "qkv").wait()
+        tiles = exchange.tokens_to_heads(0, block.before_attention(x, batch.positions[0]), "qkv").wait()
         attended = [[cache.attend(q, k, v, bias)] for q, k, v in tiles]
-        return block.after(route.to_tokens(0, attended, "q", x.shape[0], x.dtype).wait()[0], x)
+        return block.after_attention(exchange.heads_to_tokens(0, attended, "q", x.dtype).wait()[0], x)
 
-    def _through_stages(self, run_stage: Callable[[Tensor], Tensor], context: Context) -> Tensor:
+    def _through_stages(self, run_stage: Callable[[Tensor], Tensor], batch: ShardedBatch) -> Tensor:
         """Each pipeline stage in turn works on the hidden states of the one before. All get the last one's."""
-        pp, shape = distributed.pp_group(), [context.batch_size, context.layout.local_length]
+        pp, shape = self._model.mesh.pp, [batch.rows, batch.layout.local_length]
         x = paddle.empty([*shape, self._model.architecture.hidden_size], self._dtype)
         for stage in range(pp.nranks):
             x = distributed.broadcast(run_stage(x) if stage == pp.rank else x, stage, pp)
@@ -86,10 +94,10 @@ class DecoderStepper:
         return None
 
     def _new_cache(self, block: Block) -> KeyValueCache:
-        return KeyValueCache(self._own_heads, block.window, block.kernel, block.scale)
+        return KeyValueCache(self._own_heads, block.window, block.settings.kernel, block.scale)
 
-    def _route(self, context: Context) -> Route:
-        return Route(context.layout, self._heads, self._model.architecture.head_dim)
+    def _exchange(self, batch: ShardedBatch) -> HeadExchange:
+        return HeadExchange(batch.layout, self._heads, self._model.architecture.head_dim, batch.rows)
 
 
 def _last_token(x: Tensor, layout: SequenceLayout) -> Tensor:

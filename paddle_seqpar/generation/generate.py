@@ -12,10 +12,12 @@ from ..config.rope import scaled_range
 from ..config.schema import Config
 from ..data.prompts import Prompt
 from ..errors import UsageError
-from ..models.context import agreement_in_replica
+from ..models.batch import agreement_in_replica
 from ..models.transformer import Transformer
 from ..planning.seeds import derive_seed
-from . import DecoderStepper, T5Stepper, beam_search, sample
+from .decoder import DecoderStepper
+from .search import beam_search, sample
+from .t5 import T5Stepper
 
 logger = logging.getLogger("paddle_seqpar")
 
@@ -23,7 +25,7 @@ logger = logging.getLogger("paddle_seqpar")
 def generate(model: Any, config: Config, prompts: Any, given: Mapping[str, Any], seed: int) -> Any:
     """See `Engine.generate`. The model must be in evaluation mode. Data replicas do not communicate."""
     is_batch = _is_batch(prompts)
-    with agreement_in_replica("generate") as facts:
+    with agreement_in_replica(distributed.Mesh.current(), "generate") as facts:
         if not isinstance(model, Transformer):
             raise UsageError(f"generate needs a language model from build_model, got a {type(model).__name__}")
         options = GenerationOptions.of(given)

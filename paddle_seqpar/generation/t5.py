@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..context_parallel.route import Route
+from ..context_parallel.all_to_all import HeadExchange
+from ..context_parallel.stage import join
 from ..kernels import narrow
-from ..models.block import Block
-from ..models.context import Context, make_context
+from ..models.batch import ShardedBatch
 from ..models.t5 import T5
 from ..planning.masks import Span
 from .cache import KeyValueCache
@@ -24,17 +25,18 @@ class T5Stepper(DecoderStepper):
     @paddle.no_grad()
     def __init__(self, model: T5, source_ids: Sequence[int]) -> None:
         super().__init__(model)
-        source = make_context({"input_ids": np.array([source_ids])}, model.architecture, self._chunk_size, False)
+        source = ShardedBatch({"input_ids": np.array([source_ids])}, model.architecture, model.mesh, self._chunk_size)
         start = model.own_layers.start
 
         def encode(x: Tensor) -> Tensor:
-            return model.encode_source(source, *[x] * (start > 0)) if start < model.architecture.encoder_layers else x
+            encodes = start < model.architecture.encoder_layers
+            return join(model.encode_source(source, *[x] * (start > 0)), 1) if encodes else x
 
-        encoded, route = self._through_stages(encode, source), self._route(source)
+        encoded, exchange = self._through_stages(encode, source), self._exchange(source)
         self._sources = {block.index: self._new_cache(block) for block in self._blocks}
         for block in self._blocks:
             for chunk, piece in enumerate(source.layout.pieces):
-                for k, v in route.to_heads(chunk, block.cross_keys(narrow(encoded, 1, piece)), "kv").wait():
+                for k, v in exchange.tokens_to_heads(chunk, block.cross_keys(narrow(encoded, 1, piece)), "kv").wait():
                     self._sources[block.index].append(k, v)
 
     def _bias(self, tokens: int) -> Tensor | None:
@@ -44,9 +46,15 @@ class T5Stepper(DecoderStepper):
         return narrow(bias, 0, self._own_heads.queries.shifted(-self._heads.queries.start))
 
     def _run_block(
-        self, block: Block, cache: KeyValueCache, x: Tensor, context: Context, route: Route, bias: Tensor | None
+        self,
+        block: Any,
+        cache: KeyValueCache,
+        x: Tensor,
+        batch: ShardedBatch,
+        exchange: HeadExchange,
+        bias: Tensor | None,
     ) -> Tensor:
-        x = super()._run_block(block, cache, x, context, route, bias)
-        tiles = route.to_heads(0, block.cross_queries(x), "q").wait()
+        x = super()._run_block(block, cache, x, batch, exchange, bias)
+        tiles = exchange.tokens_to_heads(0, block.cross_queries(x), "q").wait()
         read = [[self._sources[block.index].read(q)] for (q,) in tiles]
-        return block.after_cross(route.to_tokens(0, read, "q", x.shape[0], x.dtype).wait()[0], x)
+        return block.after_cross(exchange.heads_to_tokens(0, read, "q", x.dtype).wait()[0], x)

@@ -7,12 +7,12 @@ from typing import Any
 from paddle import Tensor, nn
 
 from .. import distributed
-from ..context_parallel.fpdt import Offload
-from ..context_parallel.functional import fpdt_attention
+from ..context_parallel.attention import fpdt_attention
 from ..context_parallel.layout import SequenceLayout, positive_int
 from ..context_parallel.row_indices import ROW_INDICES, documents_and_window, stops_from, whole_stops
 from ..distributed import Group
 from ..errors import UsageError
+from ..offload import Offload
 
 _SAME_RESULT_EITHER_WAY = ("use_cache",)
 

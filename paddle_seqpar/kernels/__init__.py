@@ -3,7 +3,7 @@
 from ..compat.runtime import Autocast, autocast_dtype, default_generator, without_amp
 from .activations import activate, gated
 from .choice import KERNEL_NAMES, attention_kernel, kernel_obstacle
-from .copies import narrow, packed, write_span
+from .copies import add, concat, narrow, packed, pad_to, resized, write_span
 from .device import (
     ALIGNMENT_BYTES,
     HALF_DTYPES,
@@ -36,10 +36,12 @@ __all__ = [
     "State",
     "accumulator_dtype",
     "activate",
+    "add",
     "add_matmul",
     "attention_kernel",
     "autocast_dtype",
     "cast",
+    "concat",
     "default_generator",
     "device_kind",
     "fused_linear_supported",
@@ -52,9 +54,11 @@ __all__ = [
     "matmul",
     "narrow",
     "packed",
+    "pad_to",
     "peak_memory_bytes",
     "precise",
     "relative_error",
+    "resized",
     "rms_norm",
     "rotate",
     "row_logsumexp",

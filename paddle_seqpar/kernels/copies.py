@@ -1,13 +1,15 @@
-"""Copies of a span along an axis. On a CPU, Paddle's own move one element at a time, up to 40 times slower."""
+"""Cutting tensors along an axis, and joining them. On a CPU, Paddle's own slices are up to 40 times slower."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from ..planning.masks import Span
-from .device import device_kind, numpy_view
+from .device import cast, device_kind, numpy_view, widen
 
 
 def packed(x: Tensor) -> Tensor:
@@ -34,6 +36,26 @@ def write_span(x: Tensor, axis: int, span: Span, part: Tensor) -> None:
         np.copyto(numpy_view(x)[_where(axis, span)], numpy_view(part))
     else:
         x[_where(axis, span)] = packed(part)
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    """a + b in a's dtype, also where the device has no half-precision arithmetic."""
+    wide = widen(a)
+    return cast(wide + cast(b, wide.dtype), a.dtype)
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> list[int]:
+    return [size if index == axis % len(shape) else extent for index, extent in enumerate(shape)]
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else paddle.concat(list(parts), axis)
+
+
+def pad_to(x: Tensor, axis: int, size: int) -> Tensor:
+    """x with zeros after it along the axis."""
+    missing = size - x.shape[axis]
+    return paddle.concat([x, paddle.zeros(resized(x.shape, axis, missing), x.dtype)], axis) if missing else x
 
 
 def _is_host_data(x: Tensor) -> bool:

@@ -1,134 +1,115 @@
-"""The transformer block: token-wise work before attention, attention, token-wise work after."""
+"""The transformer block. Its methods are single-device code on one chunk, and FPDT calls them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from paddle import Tensor
+from paddle import Tensor, nn
 
-from ..chunked.recompute import StreamedBlock
 from ..config.architecture import Architecture
-from ..context_parallel.fpdt import Offload, attend
-from ..context_parallel.layout import SequenceLayout
-from ..context_parallel.problem import Problem, Stream
-from ..context_parallel.projections import HeadProjections
+from ..context_parallel.attend import attend
+from ..context_parallel.fpdt import AttentionInput
+from ..context_parallel.layer import HeadProjections
+from ..context_parallel.pairs import AttentionOptions
 from ..context_parallel.rotary import RotaryEmbedding
+from ..distributed import Group
 from ..kernels import cast, widen
+from ..offload import ChunkedTensor, Store
 from ..planning.masks import Mask
-from ..planning.schedule import Masks
-from ..streaming.operands import Cut
-from .context import Context
+from .batch import ShardedBatch
 from .layers import UNSET, FeedForward, Norm, dropout
 
 
-class Source(NamedTuple):
-    """What cross attention reads."""
+@dataclass(frozen=True)
+class Settings:
+    """How a model runs. None of it changes what it computes."""
 
-    hidden: Tensor  # the encoder's output, [batch, layout.local_length, hidden]
-    layout: SequenceLayout
-    mask: Mask
+    chunk_size: int | None
+    recompute: bool
+    store: Store
+    kernel: str | None
 
 
-class Block(StreamedBlock):
-    def __init__(self, architecture: Architecture, index: int, kernel: str | None = None) -> None:
+class Block(nn.Layer):
+    def __init__(self, architecture: Architecture, index: int, settings: Settings, mp: Group) -> None:
         super().__init__()
-        self.architecture, self.index, self.kernel = architecture, index, kernel
+        self.architecture, self.index, self.settings = architecture, index, settings
         self.window = architecture.windows[index] if architecture.windows else None
         self.scale = None if architecture.scaled_scores else 1.0
         rope = architecture.rope
         self.rotary = rope and RotaryEmbedding(rope.dim, rope.theta, rope.scaling)
         self.attention_norm = Norm(architecture)
-        self.attention = _projections(architecture)
+        self.attention = projections(architecture, mp)
         if architecture.qk_norm:
             self.q_norm, self.k_norm = (Norm(architecture, architecture.head_dim) for _ in "qk")
-        if architecture.reads_source(index):
-            self.cross_norm, self.cross_attention = Norm(architecture), _projections(architecture)
         self.mlp_norm = Norm(architecture)
-        self.mlp = FeedForward(architecture)
+        self.mlp = FeedForward(architecture, mp)
 
-    def before(self, x: Tensor, positions: Tensor) -> list[Tensor]:
-        """x `[batch, piece / mp, hidden]` -> q, k and v `[batch, piece, heads / mp, head_dim]`."""
-        q, k, v = self.attention.project(self._enter(self.attention_norm, widen(x)))
+    def before_attention(self, x: Tensor, positions: Tensor) -> list[Tensor]:
+        """x `[batch, tokens / mp, hidden]` -> q, k and v `[batch, tokens, heads / mp, head_dim]`."""
+        q, k, v = self.attention.project(self.pre_norm(self.attention_norm, widen(x)))
         if self.architecture.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary:
             q, k = self.rotary.turn([q, k], positions)
         return [cast(each, x.dtype) for each in (q, k, v)]
 
-    def after(self, attended: Tensor, x: Tensor) -> Tensor:
-        """Attention's output, shaped like q, and the block's input -> its output, or the input of cross attention."""
-        y = self._leave(self.attention_norm, widen(x), self.attention.o_proj(widen(attended).flatten(2)))
-        return cast(y if self.architecture.reads_source(self.index) else self._feed_forward(y), x.dtype)
+    def after_attention(self, attended: Tensor, x: Tensor) -> Tensor:
+        """Attention's output, shaped like q, and the block's input -> the block's output."""
+        y = self.add_branch(widen(x), self.attention.o_proj(widen(attended).flatten(2)), self.attention_norm)
+        return cast(self.feed_forward(y), x.dtype)
 
-    def cross_queries(self, x: Tensor) -> list[Tensor]:
-        return [cast(self.cross_attention.project(self._enter(self.cross_norm, widen(x)), "q")[0], x.dtype)]
+    def feed_forward(self, x: Tensor) -> Tensor:
+        return self.add_branch(x, self.mlp(self.pre_norm(self.mlp_norm, x)), self.mlp_norm)
 
-    def cross_keys(self, source: Tensor) -> list[Tensor]:
-        return [cast(each, source.dtype) for each in self.cross_attention.project(widen(source), "kv")]
+    def pre_norm(self, norm: Norm, x: Tensor) -> Tensor:
+        return x if self.architecture.post_norm else norm(x)
 
-    def after_cross(self, attended: Tensor, x: Tensor) -> Tensor:
-        y = self._leave(self.cross_norm, widen(x), self.cross_attention.o_proj(widen(attended).flatten(2)))
-        return cast(self._feed_forward(y), x.dtype)
+    def add_branch(self, x: Tensor, branch: Tensor, norm: Norm) -> Tensor:
+        y = x + dropout(branch, self.architecture.hidden_dropout, self.training)
+        return norm(y) if self.architecture.post_norm else y
 
-    def forward(
+    def forward(self, hidden: ChunkedTensor, batch: ShardedBatch, bias: Tensor | None = None) -> ChunkedTensor:
+        """Chunks `[batch, tokens / mp, hidden]` -> the same. `bias` is `[heads / mp, distances]`, around distance 0."""
+        sequence = AttentionInput(
+            batch.layout,
+            [hidden],
+            before=lambda chunk, x: self.before_attention(x, batch.positions[chunk]),
+            after=lambda _, attended, x: [self.after_attention(attended, x)],
+            residuals=[hidden],
+        )
+        mask = Mask(self.architecture.is_causal(self.index), self.window, batch.documents, batch.documents)
+        return self.run_attention([sequence], mask, batch.rows, self.self_attention_layers(), bias)
+
+    def self_attention_layers(self) -> list[nn.Layer]:
+        """Those that `before_attention` and `after_attention` call."""
+        return [self]
+
+    def run_attention(
         self,
-        x: Tensor,
-        context: Context,
-        recompute: bool = False,
-        offload: Offload = None,
+        sequences: Sequence[AttentionInput],
+        mask: Mask,
+        rows: int,
+        layers: Sequence[nn.Layer],
         bias: Tensor | None = None,
-        source: Source | None = None,
-    ) -> Tensor:
-        """x `[batch, local tokens, hidden]` -> the same shape. `bias` is by distance, `[heads / mp, 2 length - 1]`."""
-        pieces = [Cut(x, 1, context.layout.pieces)]
-        stream = Stream(
-            context.layout,
-            pieces,
-            before=lambda chunk, piece: self.before(piece, context.positions[chunk]),
-            after=lambda _, attended, piece: [self.after(attended, piece)],
-            after_operands=pieces,
-        )
-        mask = Mask(self.architecture.is_causal(self.index), self.window, context.documents, context.documents)
-        x = attend(self._problem([stream], {(0, 0): mask}, context, bias), [self], offload, recompute)[0]
-        if source is None:
-            return x
-        pieces = [Cut(x, 1, context.layout.pieces)]
-        queries = Stream(
-            context.layout,
-            pieces,
-            before=lambda _, piece: self.cross_queries(piece),
-            after=lambda _, attended, piece: [self.after_cross(attended, piece)],
-            after_operands=pieces,
-        )
-        source_pieces = [Cut(source.hidden, 1, source.layout.pieces)]
-        keys = Stream(source.layout, source_pieces, before=lambda _, piece: self.cross_keys(piece))
-        return attend(self._problem([queries, keys], {(0, 1): source.mask}, context), [self], offload, recompute)[0]
-
-    def _problem(self, streams: list[Stream], masks: Masks, context: Context, bias: Tensor | None = None) -> Problem:
-        return Problem(
-            streams,
-            masks,
-            context.batch_size,
+    ) -> ChunkedTensor:
+        """The first sequence attends to the last."""
+        options = AttentionOptions(
+            {(0, len(sequences) - 1): mask},
+            rows,
             self.attention.heads,
             self.attention.head_dim,
             scale=self.scale,
             dropout=self.architecture.attention_dropout if self.training else 0.0,
+            kernel=self.settings.kernel,
             bias=bias,
-            kernel=self.kernel,
+            first_distance=0 if bias is None else -(bias.shape[1] // 2),
         )
-
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        return self._leave(self.mlp_norm, x, self.mlp(self._enter(self.mlp_norm, x)))
-
-    def _enter(self, norm: Norm, x: Tensor) -> Tensor:
-        return x if self.architecture.post_norm else norm(x)
-
-    def _leave(self, norm: Norm, x: Tensor, branch: Tensor) -> Tensor:
-        y = x + dropout(branch, self.architecture.hidden_dropout, self.training)
-        return norm(y) if self.architecture.post_norm else y
+        return attend(sequences, options, layers, self.settings.store, self.settings.recompute)[0]
 
 
-def _projections(architecture: Architecture) -> HeadProjections:
+def projections(architecture: Architecture, mp: Group) -> HeadProjections:
     return HeadProjections(
         architecture.hidden_size,
         architecture.num_heads,
@@ -137,4 +118,5 @@ def _projections(architecture: Architecture) -> HeadProjections:
         qkv_bias=architecture.qkv_bias,
         out_bias=architecture.out_bias,
         weight_attr=UNSET,
+        mp_group=mp,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import paddle
@@ -11,13 +11,15 @@ from .. import distributed
 from ..checkpoint.huggingface import PretrainedWeights
 from ..config.architecture import Architecture
 from ..config.schema import Config, ConfigSource, load_config
+from ..distributed import Mesh
 from ..errors import UsageError
 from ..offload import open_store
-from .bert import Bert, BertClassifier
-from .decoder import Decoder
+from .bert import Classifier, PretrainingHead
+from .block import Settings
+from .objectives import CausalLM, Classification, MaskedLM
 from .parameters import initialize, placement, set_own_part
 from .t5 import T5
-from .transformer import Settings, Transformer
+from .transformer import Transformer
 
 
 def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
@@ -28,12 +30,8 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     with `Engine` or call `register_sequence_parallel_allreduce_hooks` on it.
     """
     config = load_config(config)
-    architecture = config.architecture
-    groups = {
-        "tensor_model": distributed.mp_group(),
-        "sep": distributed.sep_group(),
-        "pipeline_model": distributed.pp_group(),
-    }
+    architecture, mesh = config.architecture, Mesh.current()
+    groups = {"tensor_model": mesh.mp, "sep": mesh.sep, "pipeline_model": mesh.pp}
     for key, group in ((f"{axis}_parallel_size", group) for axis, group in groups.items()):
         if getattr(config, key) not in (1, group.nranks):
             raise UsageError(
@@ -44,7 +42,7 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
         config.chunk_size, config.recompute, open_store(config.offload, config.offload_dir), config.kernel
     )
     with _default_dtype(config.dtype):
-        model = _family(architecture)(architecture, settings)
+        model = _new_model(architecture, settings, mesh)
     if weights and config.model_name_or_path:
         _load_pretrained(model, config)
     elif weights:
@@ -52,10 +50,16 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     return model
 
 
-def _family(architecture: Architecture) -> Callable[[Architecture, Settings], Transformer]:
+def _new_model(architecture: Architecture, settings: Settings, mesh: Mesh) -> Transformer:
+    if architecture.encoder_layers:
+        return T5(architecture, settings, mesh)
     if architecture.causal:
-        return T5 if architecture.encoder_layers else Decoder
-    return BertClassifier if architecture.num_labels else Bert
+        return Transformer(architecture, settings, mesh, CausalLM())
+    if not architecture.num_labels:
+        return Transformer(architecture, settings, mesh, MaskedLM(), PretrainingHead)
+    return Transformer(
+        architecture, settings, mesh, Classification(), lambda a, _: Classifier(a, a.num_labels, a.head_dropout)
+    )
 
 
 def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:

@@ -11,9 +11,8 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
-from ..kernels import cast
+from ..kernels import cast, pad_to, resized
 from ..planning.seeds import derive_seed
-from ..sequence_parallel.pieces import pad_to, resized
 
 _TILE = 1024  # random weights come in tiles of this edge, so that a rank draws only those that it holds
 

@@ -2,34 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from .. import distributed
-from ..chunked.recompute import recompute
+from ..chunked.logits import CrossEntropy, Vocabulary
 from ..config.architecture import Architecture
+from ..context_parallel.rng import local_rng
+from ..context_parallel.stage import TokenWiseStage, join, split
+from ..distributed import Group, Mesh
 from ..errors import UsageError
-from ..offload import Store
+from ..kernels import device_kind, widen
+from ..offload import ChunkedTensor
 from ..planning.masks import Span
-from ..sequence_parallel.sums import sum_over_ranks
-from .block import Block
-from .context import Context
-from .ends import Embedding
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How a model runs. None of it changes what it computes."""
-
-    chunk_size: int | None
-    recompute: bool
-    store: Store
-    kernel: str | None
+from ..planning.order import default_loss_tokens
+from ..sequence_parallel.linear_ops import column_linear
+from ..sequence_parallel.ops import GatherOp, ScatterOp, sum_over_ranks
+from .batch import Inputs, ShardedBatch, TokenLabels
+from .block import Block, Settings
+from .layers import Embedding, Head
+from .objectives import Objective
 
 
 def stage_layers(layers: int, stages: int, stage: int) -> Span:
@@ -44,59 +38,104 @@ class Transformer(nn.Layer):
     """Of `embedding`, `layers` and `head`, a rank builds only its own pipeline stage's, under their usual names."""
 
     def __init__(
-        self, architecture: Architecture, settings: Settings, head: Callable[[Architecture], nn.Layer]
+        self,
+        architecture: Architecture,
+        settings: Settings,
+        mesh: Mesh,
+        objective: Objective,
+        head: Callable[[Architecture, Group], nn.Layer] = Head,
     ) -> None:
         super().__init__()
-        self.architecture, self.settings = architecture, settings
-        pp = distributed.pp_group()
-        self.own_layers = own = stage_layers(architecture.num_layers, pp.nranks, pp.rank)
+        self.architecture, self.settings, self.mesh, self.objective = architecture, settings, mesh, objective
+        self.own_layers = own = stage_layers(architecture.num_layers, mesh.pp.nranks, mesh.pp.rank)
         self.is_last_stage = own.stop == architecture.num_layers
         embeds = own.start == 0 or own.start <= architecture.encoder_layers < own.stop
         ties = self.is_last_stage and architecture.tie_embeddings and not architecture.num_labels
-        self.embedding: Any = Embedding(architecture, is_copy=own.start > 0) if embeds or ties else None
+        self.embedding: Any = Embedding(architecture, mesh.mp, is_copy=own.start > 0) if embeds or ties else None
         self.layers = nn.LayerList()
         for index in range(*own):
-            self.layers.add_sublayer(str(index), Block(architecture, index, settings.kernel))
-        self.head: Any = head(architecture) if self.is_last_stage else None
+            self.layers.add_sublayer(str(index), self.new_block(index))
+        self.head: Any = head(architecture, mesh.mp) if self.is_last_stage else None
+
+    def new_block(self, index: int) -> Block:
+        return Block(self.architecture, index, self.settings, self.mesh.mp)
 
     def forward(self, input_ids: Any, labels: Any = None, document_ids: Any = None, **batch: Any) -> Tensor:
-        """The mean loss or, without labels, the logits. The arguments are whole on every rank; see `prepare`."""
-        if distributed.pp_group().nranks > 1:
+        """The mean loss or, without labels, the logits. The arguments are whole on every rank."""
+        if self.mesh.pp.nranks > 1:
             raise UsageError("this rank holds one stage of a pipeline; run it with Engine's train_step or eval_step")
-        context = self.prepare({"input_ids": input_ids, "labels": labels, "document_ids": document_ids, **batch})
-        hidden = self.encode(context)
+        inputs = self.prepare({"input_ids": input_ids, "labels": labels, "document_ids": document_ids, **batch})
         if labels is None:
-            return self.logits(hidden, context)
-        sums = self.loss_sums(hidden, context)
-        terms = [sums[name] / max(count, 1) for name, count in context.counts.items()]
-        return sum_over_ranks(paddle.add_n(terms), distributed.sep_group())
+            return self.objective.logits(self, self.hidden_states(inputs)[0], inputs)
+        sums = self.loss_sums(self.hidden_states(inputs)[0], inputs)
+        terms = [sums[name] / (count or 1) for name, count in inputs.counts.items()]
+        return sum_over_ranks(paddle.add_n(terms), self.mesh.sep)
+
+    def hidden_states(self, inputs: Inputs, *received: Tensor) -> list[ChunkedTensor]:
+        """The last block's output. In a pipeline, a stage has `received` what the one before it gave, joined."""
+        batch = inputs.batch
+        hidden = self.chunks_of(received[0], batch) if received else self.embed(batch)
+        for block in self.layers:
+            hidden = block(hidden, batch)
+        return [hidden]
+
+    def embed(self, batch: ShardedBatch) -> ChunkedTensor:
+        embedding = self.embedding
+        has_activations = bool(embedding.norm or embedding.rate)  # a lookup alone keeps only the ids for backward
+        return TokenWiseStage(
+            lambda chunk: [embedding(batch, chunk)],
+            len(batch.layout.pieces),
+            [embedding],
+            [],
+            self.settings.store,
+            recompute=self.settings.recompute and has_activations,
+            on_device=not self.offloads_hidden_states,
+        ).run()[0]
+
+    def token_losses(self, hidden: ChunkedTensor, labels: TokenLabels, per_token: bool = False) -> Tensor:
+        """The sum of this sep rank's losses or, shaped like `labels.ids`, each. Tokens with no label get no logits."""
+        head, store, mp = self.head, self.settings.store, self.mesh.mp
+        vocabulary = Vocabulary(self.output_table, head.bias, True, self.architecture.vocab_size, mp)
+        at_a_time = max(default_loss_tokens(device_kind(), self.output_table.shape[0]) // mp.nranks, 1)
+        features = TokenWiseStage(
+            lambda chunk, x: [head(labels.picks.take(chunk, x))], len(hidden), [head], [hidden], store
+        ).run()
+        return CrossEntropy(features.pop(), vocabulary, labels.ids, labels.weights, at_a_time, store, per_token).run()[
+            0
+        ]
+
+    def token_logits(self, hidden: ChunkedTensor, batch: ShardedBatch) -> Tensor:
+        """`[batch, length, vocabulary]`, whole on every rank."""
+        mp = self.mesh.mp
+        with local_rng():
+            features = self.head(widen(join(hidden, 1)))
+        columns = GatherOp.apply(column_linear(features, widen(self.output_table).t(), self.head.bias, mp, 1), 2, mp)
+        return batch.layout.gather(ScatterOp.apply(columns[..., : self.architecture.vocab_size], 1, mp))
+
+    def chunks_of(self, hidden: Tensor, batch: ShardedBatch) -> ChunkedTensor:
+        return split(hidden, batch.layout.pieces, 1, self.settings.store)
 
     @property
     def output_table(self) -> Tensor:
         return (self.embedding if self.head.tokens is None else self.head).tokens.weight
 
-    def prepare(self, batch: Mapping[str, Any]) -> Any:
+    @property
+    def offloads_hidden_states(self) -> bool:
+        """Without recompute, the blocks' graphs hold their inputs on the device anyway."""
+        return self.settings.recompute or not paddle.is_grad_enabled()
+
+    # The parts that a TrainStep falls back on. They give and take whole tensors, as a user's own parts do.
+
+    def prepare(self, batch: Mapping[str, Any]) -> Inputs:
         """Check and shard a batch that is the same on every rank of a replica. The result has `counts`."""
-        raise NotImplementedError
+        return self.objective.prepare(self, batch)
 
-    def encode(self, context: Any, *received: Tensor) -> Any:
-        """The last block's output, `[batch, local tokens, hidden]`.
+    def encode(self, inputs: Inputs, *received: Tensor) -> Any:
+        """`[batch, local tokens, hidden]`. A pipeline stage of T5's decoder hands on the encoder's output too."""
+        first, *others = (join(x, 1) for x in self.hidden_states(inputs, *received))
+        return (first, *others) if others else first
 
-        In a pipeline, each stage after the first has `received` what the one before it returned.
-        """
-        return self.run_blocks(self.layers, received[0] if received else self.embedding(context), context)
-
-    def run_blocks(self, blocks: Iterable[Block], x: Tensor, context: Context, **inputs: Any) -> Tensor:
-        for block in blocks:
-            run = partial(recompute, block) if self.settings.recompute else block
-            x = run(x, context, offload=self.settings.store, **inputs)
-        return x
-
-    def loss_sums(self, hidden: Tensor, context: Any) -> dict[str, Tensor]:
-        """This sep rank's share of each summed loss, under the name that `context.counts` has for it."""
-        piece = context.layout.pieces[0].size
-        return {"tokens": self.head.loss_sum(hidden, self.output_table, context.labels, piece, self.settings.store)}
-
-    def logits(self, hidden: Tensor, context: Any) -> Tensor:
-        """`[batch, length, vocabulary]`, whole on every rank."""
-        return self.head.logits(hidden, self.output_table, context)
+    def loss_sums(self, hidden: Tensor | ChunkedTensor, inputs: Inputs) -> Mapping[str, Tensor]:
+        """This sep rank's share of each summed loss, under the name that `inputs.counts` has for it."""
+        chunks = self.chunks_of(hidden, inputs.batch) if isinstance(hidden, Tensor) else hidden
+        return self.objective.loss(self, chunks, inputs)

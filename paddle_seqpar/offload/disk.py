@@ -27,8 +27,8 @@ class DiskStore(Store):
     any of them or of their tickets. A failed write raises StorageError from a later `put`, or from its own `get`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str] | None = None) -> None:
-        super().__init__()
+    def __init__(self, directory: str | os.PathLike[str] | None = None, device_budget: int = 0) -> None:
+        super().__init__(device_budget)
         self.directory = Path(os.path.abspath(os.path.expanduser(directory or tempfile.gettempdir())))
         key = (os.getpid(), self.directory)
         self._disk = _open_disks[key] = _open_disks.get(key) or _Disk(self.directory)

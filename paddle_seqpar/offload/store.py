@@ -66,15 +66,25 @@ class Ticket:
 
 
 class Store(ABC):
-    """Keeps tensors until they are needed again. `len(store)` and `store.nbytes` count those not yet freed."""
+    """Keeps tensors until they are needed again. `len(store)` and `store.nbytes` count those not yet freed.
 
-    def __init__(self) -> None:
+    Up to `device_budget` bytes of what attention reads again and again, the keys and values and their gradients, stay
+    on the device and are not counted.
+    """
+
+    def __init__(self, device_budget: int = 0) -> None:
+        if isinstance(device_budget, bool) or not isinstance(device_budget, int) or device_budget < 0:
+            raise UsageError(f"device_budget must be a whole number of bytes, 0 or more, got {device_budget!r}")
+        self.device_budget = device_budget
         self._ledger: dict[int, int] = {}
+        self._on_device: dict[int, int] = {}
 
-    def put(self, tensor: Tensor) -> Ticket:
+    def put(self, tensor: Tensor, reused: bool = False) -> Ticket:
         """Start storing a tensor of any shape, strides and dtype. You may drop it at once, but not write into it."""
         tensor = packed(tensor)
         nbytes = byte_count(tensor)
+        if reused and sum(self._on_device.copy().values()) + nbytes <= self.device_budget:
+            return Ticket(InPlace(tensor), nbytes, self._on_device)
         return Ticket(self._keep(tensor) if nbytes else InPlace(tensor), nbytes, self._ledger)
 
     @property

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -36,6 +38,11 @@ class Documents:
         if self.ids.min(initial=0) < PADDING:
             raise UsageError(f"{argument} holds {self.ids.min()}; use 0 or more for a document and -1 for padding")
         self._runs = [_runs_by_id(row, f"{argument}[{index}]") for index, row in enumerate(self.ids)]
+
+    @cached_property
+    def digest(self) -> str:
+        """Stands for the ids when two sets of documents are compared."""
+        return f"{list(self.ids.shape)} {hashlib.blake2b(self.ids.tobytes(), digest_size=8).hexdigest()}"
 
     def extent_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the documents `ids` `[batch, n]` start and stop here: 0 and 0 for padding and absent ones."""
@@ -81,6 +88,12 @@ class Mask:
     query_documents: Documents | None = None
     key_documents: Documents | None = None
     query_shift: int = 0
+
+    @property
+    def description(self) -> tuple[object, ...]:
+        """Equal for equal masks, and small."""
+        documents = (each and each.digest for each in (self.query_documents, self.key_documents))
+        return self.causal, self.window, self.query_shift, *documents
 
     def key_ranges(self, queries: Span, keys: Span) -> np.ndarray:
         """For each query, the keys `[first, stop)` that it sees, counted from `keys.start`; (0, 0) for none.

@@ -46,7 +46,7 @@ def cut_into(length: int, size: int) -> tuple[Span, ...]:
 
 @dataclass(frozen=True)
 class TokenOrder:
-    """A sequence dealt to `degree` sep ranks, each of which holds one equal piece of every chunk.
+    """A sequence split over `degree` sep ranks, each of which holds one equal piece of every chunk.
 
     Interleaved, the pieces of a chunk are neighbours in the sequence. Contiguous, the pieces of a rank are.
     A piece is a multiple of `mp` tokens, so that mp ranks can share it; padding fills it at the end.
@@ -87,10 +87,13 @@ class TokenOrder:
 
         Padding has places from `seq_len` on.
         """
-        places = [self._piece_start(chunk, rank) + np.arange(piece.size) for chunk, piece in enumerate(self.pieces)]
+        places = [self.places_in(chunk, rank) for chunk in range(len(self.pieces))]
         if mp_rank is not None:
             places = [piece.reshape(self.mp, -1)[mp_rank] for piece in places]
         return np.concatenate(places)
+
+    def places_in(self, chunk: int, rank: int) -> np.ndarray:
+        return self._piece_start(chunk, rank) + np.arange(self.pieces[chunk].size)
 
     def _share(self, tokens: int) -> int:
         return round_up(tokens, self.degree * self.mp) // self.degree

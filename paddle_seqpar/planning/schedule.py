@@ -1,11 +1,12 @@
-"""The chunk schedule: which pairs of chunks run, in what order, and when each chunk is needed.
+"""The chunk schedule: which pairs of chunks run, in what order, and when each chunk moves.
 
-Attention works on one or more streams of tokens, such as a sequence, the memory it cross-attends to, or shared text.
+Attention works on one sequence, or on two: a target and its source, or a video and its text.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +14,11 @@ import numpy as np
 from .masks import Mask, Span
 from .order import TokenOrder
 
-Masks = Mapping[tuple[int, int], Mask]  # by (stream of the queries, stream of the keys)
+Masks = Mapping[tuple[int, int], Mask]  # by (sequence of the queries, sequence of the keys)
 
 
 class Chunk(NamedTuple):
-    stream: int
+    sequence: int
     number: int
 
 
@@ -29,19 +30,39 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A tile of queries, and the tiles of keys of which it sees any."""
+    """A tile of queries, the tiles of keys of which it sees any, and the pair that runs after its last."""
 
     queries: Tile
     keys: tuple[Tile, ...]
+    next_pair: tuple[Tile, ...] = ()
+
+    def with_upcoming(self) -> Iterator[tuple[Tile, tuple[Tile | None, Tile | None]]]:
+        """Each tile of keys, with the (queries, keys) to prefetch meanwhile; None where those are not new."""
+        for keys, upcoming in zip(self.keys, islice(self.keys, 1, None)):
+            yield keys, (None, upcoming)
+        if self.keys:
+            yield self.keys[-1], (self.next_pair[0], self.next_pair[1]) if self.next_pair else (None, None)
+
+
+class Turn(NamedTuple):
+    """A chunk in a series of them, and the chunks whose transfers run beside its work.
+
+    Over a series, each field names every chunk once: `fetch` two turns early, `send` one early and `finish` one late.
+    """
+
+    chunk: Chunk
+    fetch: tuple[Chunk, ...]
+    send: tuple[Chunk, ...]
+    finish: tuple[Chunk, ...]
 
 
 class Step(NamedTuple):
     """The work on one chunk of queries. No earlier step needs a chunk in `arrive`, and no later one in `retire`."""
 
-    chunk: Chunk
+    turn: Turn
     rows: tuple[Row, ...]
-    arrive: tuple[Chunk, ...]
-    retire: tuple[Chunk, ...]
+    arrive: tuple[Turn, ...]
+    retire: tuple[Turn, ...]
 
 
 class Schedule(NamedTuple):
@@ -52,50 +73,73 @@ class Schedule(NamedTuple):
 
 
 def make_schedule(orders: Sequence[TokenOrder], masks: Masks) -> Schedule:
-    """The schedule for streams with these token orders. Fully masked pairs of tiles are left out."""
-    chunks = [Chunk(stream, number) for stream, order in enumerate(orders) for number in range(len(order.pieces))]
-    tiles = {chunk: [Tile(chunk, span) for span in orders[chunk.stream].spans(chunk.number)] for chunk in chunks}
-    in_sequence = [
-        sorted((tile for chunk in chunks if chunk.stream == stream for tile in tiles[chunk]), key=lambda t: t.span)
-        for stream in range(len(orders))
+    """The schedule for sequences with these token orders. Fully masked pairs of tiles are left out."""
+    chunks = [Chunk(sequence, n) for sequence, order in enumerate(orders) for n in range(len(order.pieces))]
+    tiles = {chunk: tiles_of(orders[chunk.sequence], chunk) for chunk in chunks}
+    in_place_order = [
+        sorted((tile for chunk in chunks if chunk.sequence == n for tile in tiles[chunk]), key=lambda t: t.span)
+        for n in range(len(orders))
     ]
+    starts = [np.array([tile.span.start for tile in each]) for each in in_place_order]
 
     def row_of(queries: Tile) -> Row:
         keys: list[Tile] = []
-        for (query_stream, key_stream), mask in masks.items():
-            if query_stream == queries.chunk.stream:
-                keys += _visible_tiles(mask, queries.span, in_sequence[key_stream])
+        for (ours, theirs), mask in masks.items():
+            if ours == queries.chunk.sequence:
+                visible = _visible(mask, queries.span, starts[theirs], orders[theirs].seq_len)
+                keys += (in_place_order[theirs][index] for index in visible)
         return Row(queries, tuple(keys))
 
-    query_streams = {stream for stream, _ in masks}
-    work = [(chunk, tuple(map(row_of, tiles[chunk]))) for chunk in chunks if chunk.stream in query_streams]
-    return Schedule(_with_lifetimes(work, chunks), _with_lifetimes(work[::-1], chunks))
+    asking = {ours for ours, _ in masks}
+    work = {chunk: tuple(map(row_of, tiles[chunk])) for chunk in chunks if chunk.sequence in asking}
+    return Schedule(_steps(work, chunks), _steps(dict(reversed(work.items())), chunks))
 
 
-def pairs_of(steps: Sequence[Step]) -> list[tuple[Tile, Tile]]:
-    """Every (queries, keys) pair of tiles, in the order in which they run."""
-    return [(row.queries, keys) for step in steps for row in step.rows for keys in row.keys]
+def tiles_of(order: TokenOrder, chunk: Chunk) -> list[Tile]:
+    return [Tile(chunk, span) for span in order.spans(chunk.number)]
 
 
-def _visible_tiles(mask: Mask, queries: Span, tiles: Sequence[Tile]) -> list[Tile]:
-    ranges = mask.key_ranges(queries, Span(0, tiles[-1].span.stop)).reshape(-1, 2)
+def _visible(mask: Mask, queries: Span, starts: np.ndarray, length: int) -> list[int]:
+    """Of the tiles of keys that begin at `starts`, those of which any of the queries sees any key."""
+    ranges = mask.key_ranges(queries, Span(0, length)).reshape(-1, 2)
     ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-    starts = [tile.span.start for tile in tiles]
-    opened = np.bincount(np.searchsorted(starts, ranges[:, 0], "right") - 1, minlength=len(tiles) + 1)
-    closed = np.bincount(np.searchsorted(starts, ranges[:, 1], "left"), minlength=len(tiles) + 1)
-    return [tiles[index] for index in np.flatnonzero(np.cumsum(opened - closed)).tolist()]
+    if not ranges.size:
+        return []
+    first, stop = np.searchsorted(starts, ranges[:, 0], "right") - 1, np.searchsorted(starts, ranges[:, 1], "left")
+    low, count = first.min(), stop.max() - first.min() + 1
+    open_ranges = np.cumsum(np.bincount(first - low, minlength=count) - np.bincount(stop - low, minlength=count))
+    return (low + np.flatnonzero(open_ranges)).tolist()
 
 
-def _with_lifetimes(work: Sequence[tuple[Chunk, tuple[Row, ...]]], chunks: Sequence[Chunk]) -> tuple[Step, ...]:
+def _steps(work: Mapping[Chunk, tuple[Row, ...]], chunks: Sequence[Chunk]) -> tuple[Step, ...]:
     first: dict[Chunk, int] = {}
     last: dict[Chunk, int] = {}
-    for index, (own, rows) in enumerate(work):
+    for index, (own, rows) in enumerate(work.items()):
         for chunk in (own, *(keys.chunk for row in rows for keys in row.keys)):
             first.setdefault(chunk, index)
             last[chunk] = index
-    arrive: list[list[Chunk]] = [[] for _ in work]
-    retire: list[list[Chunk]] = [[] for _ in work]
-    for chunk in chunks:  # keys that nobody sees pass through the last step, to get their gradient of zero
-        arrive[first.get(chunk, -1)].append(chunk)
-        retire[last.get(chunk, -1)].append(chunk)
-    return tuple(Step(own, rows, tuple(arrive[i]), tuple(retire[i])) for i, (own, rows) in enumerate(work))
+    arrive, retire = (_turns_by_step(chunks, step_of, len(work)) for step_of in (first, last))
+    busy = [row for rows in work.values() for row in rows if row.keys]
+    next_pair = {row.queries: (after.queries, after.keys[0]) for row, after in pairwise(busy)}
+    return tuple(
+        Step(turn, tuple(row._replace(next_pair=next_pair.get(row.queries, ())) for row in work[turn.chunk]), *moves)
+        for turn, *moves in zip(_turns(list(work)), arrive, retire)
+    )
+
+
+def _turns_by_step(chunks: Sequence[Chunk], step_of: Mapping[Chunk, int], steps: int) -> list[tuple[Turn, ...]]:
+    """Keys that nobody sees pass through the last step, to get their gradient of zero."""
+    by_step: list[list[Turn]] = [[] for _ in range(steps)]
+    for turn in _turns(sorted(chunks, key=lambda chunk: step_of.get(chunk, steps - 1))):
+        by_step[step_of.get(turn.chunk, -1)].append(turn)
+    return [tuple(turns) for turns in by_step]
+
+
+def _turns(chunks: Sequence[Chunk]) -> list[Turn]:
+    def ahead(index: int, by: int) -> tuple[Chunk, ...]:
+        return tuple(chunks[index + by if index else 0 : index + by + 1])
+
+    def behind(index: int) -> tuple[Chunk, ...]:
+        return tuple(chunks[max(index - 1, 0) : index + (index == len(chunks) - 1)])
+
+    return [Turn(chunk, ahead(n, 2), ahead(n, 1), behind(n)) for n, chunk in enumerate(chunks)]

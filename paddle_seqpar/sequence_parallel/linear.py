@@ -16,19 +16,9 @@ from ..distributed import Group
 from ..errors import UsageError
 from ..kernels.device import has_cuda_op
 from .hooks import mark_as_sequence_parallel_parameter
-from .linear_ops import SPInnerOverlapLinear, column_linears, row_linear
+from .linear_ops import column_linear, row_linear
 from .ops import GatherOp, ScatterOp
 from .shards import create_weight_shard, describe_shards, mark_split
-
-__all__ = [
-    "ColumnSequenceParallelLinear",
-    "RowSequenceParallelLinear",
-    "SPInnerOverlapLinear",
-    "column_linears",
-    "is_fused_linear_param_grad_add_supported",
-    "is_fused_matmul_bias_supported",
-    "row_linear",
-]
 
 
 def is_fused_matmul_bias_supported() -> bool:
@@ -71,11 +61,32 @@ class ColumnSequenceParallelLinear(stock.ColumnSequenceParallelLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         group = self.model_parallel_group
-        (out,) = column_linears(x, [self.weight], [self.bias], group, self.sequence_axis, self.fuse_matmul_bias)
+        out = column_linear(x, self.weight, self.bias, group, self.sequence_axis, self.fuse_matmul_bias)
         return GatherOp.apply(out, -1, group) if self.gather_output else out
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         return describe_shards(self, {"weight": 1, "bias": 0}, self.model_parallel_group, structured_name_prefix)
+
+
+class ColumnLinear(ColumnSequenceParallelLinear):
+    """`[batch, tokens, in_features]` -> `[batch, tokens, out_features / n]`, for an input from `gather_tokens`."""
+
+    def __init__(self, in_features: int, out_features: int, weight_attr: Any, has_bias: bool, mp_group: Group) -> None:
+        super().__init__(in_features, out_features, weight_attr, has_bias, False, True, mp_group, sequence_axis=1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return column_linear(x, self.weight, self.bias, distributed.solo_group(), fused=True)
+
+
+class ReplicatedLinear(paddle.nn.Linear):
+    """A linear layer that every mp rank holds whole, and uses on its own tokens or for its own heads."""
+
+    def __init__(self, in_features: int, out_features: int, weight_attr: Any, has_bias: bool = True) -> None:
+        super().__init__(in_features, out_features, weight_attr, None if has_bias else False)
+        for parameter in self.parameters():
+            mark_as_sequence_parallel_parameter(parameter)
+
+    forward = ColumnLinear.forward
 
 
 class RowSequenceParallelLinear(stock.RowSequenceParallelLinear):

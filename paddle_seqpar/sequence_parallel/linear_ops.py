@@ -1,6 +1,6 @@
 """The arithmetic of the column and row linears. s is the sequence length and n the group's size."""
 
-from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import paddle
@@ -8,28 +8,42 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from .. import distributed, kernels
-from ..distributed import Group
+from ..distributed import Group, Pending
 from ..distributed.param_group import gradient_sum
 from ..errors import UsageError
-from ..kernels import autocast_dtype, cast
-from .pieces import add
+from ..kernels import add, autocast_dtype, cast
+from .ops import AllGatherOp
 
 
-def column_linears(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None] | None,
-    group: Group | None,
-    axis: int = 0,
-    fused: bool = False,
-) -> list[Tensor]:
-    """x `[s / n, ..., in]` -> one `[s, ..., out / n]` for each weight `[in, out / n]` and bias `[out / n]`.
+def column_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, axis: int = 0, fused: bool = False
+) -> Tensor:
+    """x `[s / n, ..., in]` with weight `[in, out / n]` and bias `[out / n]` -> `[s, ..., out / n]`.
 
-    One gather along `axis` feeds them all. Only x's shard is kept for backward, which gathers it again.
+    Only x's shard is kept for backward, which gathers it again.
     """
-    pairs = zip(weights, biases or [None] * len(weights), strict=True)
-    parameters = [parameter for pair in pairs for parameter in pair]
-    return list(_ColumnLinears.apply(x, distributed.mp_group(group), axis, fused, *parameters))
+    return _ColumnLinear.apply(x, weight, bias, group, axis, fused, getattr(x, "gathered_from", None))
+
+
+def gather_tokens(x: Tensor, group: Group, axis: int) -> Tensor:
+    """x `[s / n, ...]` -> `[s, ...]`, for several linears that take it whole, so that they share their collectives."""
+    x = x if x.dtype == paddle.float64 else cast(x, autocast_dtype() or x.dtype)
+    if group.nranks == 1:
+        return x
+    whole = AllGatherOp.apply(x, axis, group)
+    whole.gathered_from = _Shard(x.detach(), group, axis)
+    return whole
+
+
+class _Shard:
+    """What those linears keep of their input. The first that needs it in backward gathers it for all."""
+
+    def __init__(self, x: Tensor, group: Group, axis: int) -> None:
+        self._arguments = x, group, axis
+
+    @cached_property
+    def gathering(self) -> Pending[Tensor]:
+        return distributed.start_all_gather(*self._arguments)
 
 
 def row_linear(
@@ -42,33 +56,30 @@ def row_linear(
     return _RowLinear.apply(x, weight, bias, distributed.mp_group(group), axis, fused)
 
 
-class _ColumnLinears(PyLayer):
+class _ColumnLinear(PyLayer):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group, axis: int, fused: bool, *parameters: Any) -> tuple[Tensor, ...]:
-        x = _remember(ctx, x, parameters, group, axis)
-        whole = distributed.all_gather(x, group, axis)
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, group: Group, axis: int, fused: bool, shard: _Shard | None
+    ) -> Tensor:
+        x = _remember(ctx, x, weight, bias, group, axis, shard)
         with kernels.without_amp():
-            return tuple(
-                kernels.linear(whole, _operand(ctx, weight), _operand(ctx, bias), fused)
-                for weight, bias in zip(parameters[::2], parameters[1::2])
-            )
+            whole = distributed.all_gather(x, group, axis)
+            return kernels.linear(whole, _operand(ctx, weight), _operand(ctx, bias), fused)
 
     @staticmethod
-    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensor()
-        weights, biases = ctx.parameters[::2], ctx.parameters[1::2]
-        weights_train, biases_train = ctx.trains[::2], ctx.trains[1::2]
-        # The gather runs under the matmuls for dx, and dx's reduce-scatter under those for the weights.
-        gather = distributed.start_all_gather(x, ctx.group, ctx.axis) if any(weights_train) else None
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (weight, bias), (weight_trains, bias_trains), shard, ctx.shard = ctx.parameters, ctx.trains, ctx.shard, None
+        # The gather runs under the matmul for dx, and dx's reduce-scatter under that for the weight.
+        if weight_trains:
+            gathering = (shard or _Shard(ctx.saved_tensor()[0], ctx.group, ctx.axis)).gathering
         with kernels.without_amp():
-            dx = _start_input_grad(ctx, dys, weights) if ctx.input_trains else None
-            whole = gather.wait() if gather else None
-            grads = []
-            for dy, weight, bias, weight_trains, bias_trains in zip(dys, weights, biases, weights_train, biases_train):
-                grads.append(weight_grad(whole, dy, weight) if weight_trains else None)
-                if bias is not None:
-                    grads.append(_bias_grad(dy, bias) if bias_trains else None)
-        return (cast(dx.wait(), ctx.input_dtype) if dx else None, *grads)
+            if ctx.input_trains:
+                partial = kernels.matmul(dy, _operand(ctx, weight), transpose_b=True)
+                summing = distributed.start_reduce_scatter(partial, ctx.group, ctx.axis)
+            dweight = weight_grad(gathering.wait(), dy, weight) if weight_trains else None
+            dbias = _bias_grad(dy, bias) if bias_trains else None
+        dx = cast(summing.wait(), ctx.input_dtype) if ctx.input_trains else None
+        return (dx, dweight) if bias is None else (dx, dweight, dbias)
 
 
 class SPInnerOverlapLinear(PyLayer):
@@ -89,13 +100,12 @@ class SPInnerOverlapLinear(PyLayer):
         mp_fused_linear_param_grad_add: bool,
         model_parallel_group: Group | None,
     ) -> Tensor:
-        return _ColumnLinears.forward(
-            ctx, x, distributed.mp_group(model_parallel_group), 0, fuse_matmul_bias, weight, bias
-        )[0]
+        group = distributed.mp_group(model_parallel_group)
+        return _ColumnLinear.forward(ctx, x, weight, bias, group, 0, fuse_matmul_bias, None)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _ColumnLinears.backward(ctx, dy)
+        return _ColumnLinear.backward(ctx, dy)
 
 
 class _RowLinear(PyLayer):
@@ -103,7 +113,7 @@ class _RowLinear(PyLayer):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, axis: int, fused: bool
     ) -> Tensor:
-        x = _remember(ctx, x, (weight, bias), group, axis)
+        x = _remember(ctx, x, weight, bias, group, axis)
         weight, bias = _operand(ctx, weight), _operand(ctx, bias)
         inside = fused or group.nranks == 1
         with kernels.without_amp():
@@ -114,7 +124,6 @@ class _RowLinear(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensor()
         (weight, bias), (weight_trains, bias_trains) = ctx.parameters, ctx.trains
         gather = distributed.start_all_gather(dy, ctx.group, ctx.axis) if ctx.input_trains or weight_trains else None
         dx = dweight = None
@@ -124,42 +133,37 @@ class _RowLinear(PyLayer):
             if ctx.input_trains:
                 dx = cast(kernels.matmul(whole, _operand(ctx, weight), transpose_b=True), ctx.input_dtype)
             if weight_trains:
-                dweight = weight_grad(x, whole, weight)
+                dweight = weight_grad(ctx.saved_tensor()[0], whole, weight)
         return (dx, dweight) if bias is None else (dx, dweight, dbias)
 
 
-def _remember(ctx: Any, x: Tensor, parameters: Sequence[Any], group: Group, axis: int) -> Tensor:
+def _remember(
+    ctx: Any, x: Tensor, weight: Tensor, bias: Any, group: Group, axis: int, shard: _Shard | None = None
+) -> Tensor:
     """Checks shapes, notes what backward needs, and gives x in the dtype to compute in."""
     if x.ndim < 2 or not -x.ndim <= axis < x.ndim or axis % x.ndim == x.ndim - 1:
         raise UsageError(
             f"The input has shape {list(x.shape)} and its sequence axis is given as {axis}. "
             "The features must come last, and the sequence on an axis before them."
         )
-    for weight in parameters[::2]:
-        if x.shape[-1] != weight.shape[0]:
-            raise UsageError(
-                f"The input has {x.shape[-1]} features, but this rank's weight of shape {list(weight.shape)} takes "
-                f"{weight.shape[0]}. Check in_features, gather_output and input_is_parallel."
-            )
+    if x.shape[-1] != weight.shape[0]:
+        raise UsageError(
+            f"The input has {x.shape[-1]} features, but this rank's weight of shape {list(weight.shape)} takes "
+            f"{weight.shape[0]}. Check in_features, gather_output and input_is_parallel."
+        )
     ctx.group, ctx.axis, ctx.input_dtype, ctx.input_trains = group, axis, x.dtype, not x.stop_gradient
-    ctx.parameters = parameters  # not saved tensors: recompute would hand back copies that lack main_grad
-    ctx.trains = [parameter is not None and not parameter.stop_gradient for parameter in parameters]
+    ctx.parameters = weight, bias  # not saved tensors: recompute would hand back copies that lack main_grad
+    ctx.trains = [parameter is not None and not parameter.stop_gradient for parameter in (weight, bias)]
     ctx.autocast = None if x.dtype == paddle.float64 else autocast_dtype()
     x = _operand(ctx, x)
-    ctx.save_for_backward(x)
+    ctx.shard = shard
+    if shard is None and not weight.stop_gradient:  # only the weight's gradient needs x
+        ctx.save_for_backward(x)
     return x
 
 
 def _operand(ctx: Any, x: Any) -> Any:
     return x if x is None or ctx.autocast is None else cast(x, ctx.autocast)
-
-
-def _start_input_grad(ctx: Any, dys: Sequence[Tensor], weights: Sequence[Tensor]) -> distributed.Pending[Tensor]:
-    total = None
-    for dy, weight in zip(dys, weights):
-        term = kernels.matmul(dy, _operand(ctx, weight), transpose_b=True)
-        total = term if total is None else add(total, term)
-    return distributed.start_reduce_scatter(total, ctx.group, ctx.axis)
 
 
 def weight_grad(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor | None:

@@ -1,9 +1,11 @@
-"""Moving a sequence between whole and split over the model-parallel group, with and without autograd.
+"""Moving a sequence between whole and split over the model-parallel group, and differentiable sums over ranks.
 
 Shapes are written for the default `axis=0`: s is the sequence length and n the group's size.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import paddle
@@ -11,6 +13,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from .. import distributed
+from ..compat.tensors import view
 from ..distributed import Group
 from ..distributed.collectives import shard_length
 from ..kernels import cast, widen
@@ -35,7 +38,7 @@ def reduce_scatter(input: Tensor, axis: int = 0, group: Group | None = None) -> 
     return distributed.reduce_scatter(input, distributed.mp_group(group), axis)
 
 
-class _Move(PyLayer):
+class _SequenceOp(PyLayer):
     """One move in forward, and another in backward."""
 
     moves: ClassVar[tuple[Callable[..., Tensor], Callable[..., Tensor]]]
@@ -55,25 +58,25 @@ class _Move(PyLayer):
         return ctx.move_back(grad, ctx.axis, ctx.group)
 
 
-class ScatterOp(_Move):
+class ScatterOp(_SequenceOp):
     """`[s, ...]`, equal on all ranks -> `[s / n, ...]`. Backward gathers."""
 
     moves = (scatter, all_gather)
 
 
-class GatherOp(_Move):
+class GatherOp(_SequenceOp):
     """`[s / n, ...]` -> `[s, ...]`, for work that every rank repeats. Backward takes this rank's part."""
 
     moves = (all_gather, scatter)
 
 
-class AllGatherOp(_Move):
+class AllGatherOp(_SequenceOp):
     """`[s / n, ...]` -> `[s, ...]`, for work that the ranks share out. Backward sums and scatters."""
 
     moves = (all_gather, reduce_scatter)
 
 
-class ReduceScatterOp(_Move):
+class ReduceScatterOp(_SequenceOp):
     """Partial sums `[s, ...]` -> `[s / n, ...]` of their total. Backward gathers."""
 
     moves = (reduce_scatter, all_gather)
@@ -92,3 +95,50 @@ class MPScale(PyLayer):
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Tensor:
         return dout
+
+
+class Move(PyLayer):
+    """`Move.apply(x, forward, backward)`: a linear map, given as itself and its adjoint."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Callable[..., Tensor], backward: Callable[..., Tensor]) -> Tensor:
+        ctx.backward_move = backward
+        return view(forward(x.detach()))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return ctx.backward_move(grad)
+
+
+def sum_over_ranks(share: Tensor, *groups: Group) -> Tensor:
+    """The sum of every rank's share, with the gradient of this rank's own: fleet adds the ranks' gradients."""
+
+    def total(x: Tensor) -> Tensor:
+        x = x.clone()
+        for group in groups:
+            distributed.all_reduce(x, group)
+        return x
+
+    _summed_over.get([]).extend(groups)
+    return Move.apply(share, total, lambda grad: grad)
+
+
+def mean_over_ranks(total: Tensor, count: Tensor, *groups: Group) -> Tensor:
+    """All ranks' totals over all ranks' counts, never a mean of means; 0 if nothing counts."""
+    sums = sum_over_ranks(paddle.stack([total, cast(count, total.dtype)]), *groups)
+    count = sums[1].detach()
+    return sums[0] / paddle.where(count == 0, paddle.ones_like(count), count)
+
+
+@contextmanager
+def noting_sums() -> Iterator[list[Group]]:
+    """Lists the groups over which `sum_over_ranks` runs meanwhile: a loss made from such a sum is no rank's share."""
+    groups: list[Group] = []
+    token = _summed_over.set(groups)
+    try:
+        yield groups
+    finally:
+        _summed_over.reset(token)
+
+
+_summed_over: ContextVar[list[Group]] = ContextVar("summed_over")

@@ -24,6 +24,8 @@ class VocabParallelEmbedding(paddle.nn.Layer):
     With a `sequence_axis`, each rank gets only its `1 / n` of the tokens along it.
     """
 
+    checks_ids = True  # which makes the host wait for the device
+
     def __init__(
         self,
         vocab_size: int,
@@ -41,15 +43,18 @@ class VocabParallelEmbedding(paddle.nn.Layer):
         self.weight = create_weight_shard(self, [rows, hidden_size], weight_attr, group, axis=0)
 
     def forward(self, x: Tensor) -> Tensor:
-        _check_ids(x, self.vocab_size, "Token id")
+        if self.checks_ids:
+            _check_ids(x, self.vocab_size, "Token id")
         local = x.astype("int64") - self.vocab_start_index
-        return _Lookup.apply(local, self.weight, self.model_parallel_group, self.sequence_axis)
+        return Lookup.apply(local, self.weight, self.model_parallel_group, self.sequence_axis)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         return describe_shards(self, {"weight": 0}, self.model_parallel_group, structured_name_prefix)
 
 
-class _Lookup(PyLayer):
+class Lookup(PyLayer):
+    """The rows of a table that is split over `group`. Ids count from this rank's first row."""
+
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, group: Group, axis: int | None) -> Tensor:
         rows = ids.clip(0, weight.shape[0] - 1)

@@ -25,13 +25,23 @@ from ..config.schema import ConfigSource, load_config
 from ..config.types import user_path
 from ..errors import UsageError
 from ..generation.generate import generate
-from ..models.context import agreement_in_replica
+from ..models.batch import agreement_in_replica
 from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
 from .optimizer import LossScale, MeshOptimizer, apply_patterns, stages_of_tied
 from .pipeline import Pipeline
 from .schedule import Schedule, make_schedule
-from .step import Losses, MicroBatch, StepResult, TrainStep, add_by_term, by_term, run_micro_batches
+from .step import (
+    Losses,
+    MicroBatch,
+    StepResult,
+    TrainStep,
+    add_by_term,
+    by_term,
+    count_of,
+    objective_of,
+    run_micro_batches,
+)
 
 
 class Engine:
@@ -61,7 +71,7 @@ class Engine:
         self.data_record: DataRecord | None = None  # likewise, for the data that `train` counts that place in
         self.step_was_skipped = False
         self._mesh = mesh = distributed.Mesh.current()
-        self._step = step or TrainStep()
+        self._step = objective_of(self.model, step)
         self._own_optimizer = optimizer
         self._schedule = self._choose_schedule(schedule, optimizer)
 
@@ -206,12 +216,12 @@ class Engine:
         waiting: deque[MicroBatch] = deque()
         counts: list[Mapping[str, Any]] = []
         with distributed.agreement(mesh.world, "a step") as facts:
-            for index, batch in enumerate(_in_lockstep(micro_batches)):
+            for index, batch in enumerate(_in_lockstep(micro_batches, mesh)):
                 seed = derive_seed("step", self.seed, self.global_step, index, mesh.replica[0])
                 kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
                 inputs = self._step.prepare(self.model, batch)
                 waiting.append(MicroBatch(inputs, seed))
-                counts.append({term: int(count) for term, count in by_term(self._step.count(inputs)).items()})
+                counts.append({term: count_of(count) for term, count in by_term(self._step.count(inputs)).items()})
             facts["the step number"] = self.global_step
         leads_replica = mesh.mp.rank == mesh.sep.rank == mesh.pp.rank == 0
         return waiting, self._add_over_ranks(add_by_term(counts) if leads_replica else {})
@@ -227,7 +237,7 @@ class Engine:
         return add_by_term(distributed.gather_json(terms, self._mesh.world))
 
 
-def _in_lockstep(micro_batches: Any) -> Iterator[Any]:
+def _in_lockstep(micro_batches: Any, mesh: distributed.Mesh) -> Iterator[Any]:
     """Each micro-batch, once all ranks of the replica have theirs: `prepare` would wait for one whose loader failed."""
 
     def each() -> Iterator[Any]:
@@ -236,7 +246,7 @@ def _in_lockstep(micro_batches: Any) -> Iterator[Any]:
 
     loader = each()
     for number in itertools.count(1):
-        with agreement_in_replica("reading the micro-batches") as facts:
+        with agreement_in_replica(mesh, "reading the micro-batches") as facts:
             batch = list(itertools.islice(loader, 1))
             facts[f"micro-batch {number}"] = "given" if batch else "missing"
         if not batch:

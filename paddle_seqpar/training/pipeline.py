@@ -13,9 +13,11 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .. import distributed, kernels
 from ..compat.pipeline_steps import one_f_one_b, start_step
+from ..compat.tensors import view
+from ..context_parallel.stage import leaf
+from ..models.objectives import Objective
 from ..planning.seeds import derive_seed
-from ..sequence_parallel.pieces import view
-from ..streaming.operands import as_leaf
+from ..sequence_parallel.ops import noting_sums
 from .step import MicroBatch, TrainStep, read_sums, score
 
 
@@ -26,7 +28,7 @@ class Pipeline:
     after a frozen stage.
     """
 
-    def __init__(self, model: paddle.nn.Layer, step: TrainStep, group: distributed.Group) -> None:
+    def __init__(self, model: paddle.nn.Layer, step: Objective | TrainStep, group: distributed.Group) -> None:
         self._model, self._step, self._group = model, step, group
         topology = fleet.get_hybrid_communicate_group().topology()
         layer = PipelineLayer([self._forward] * self._group.nranks, topology=topology, loss_fn=lambda loss, _: loss)
@@ -50,12 +52,13 @@ class Pipeline:
 
     def _forward(self, received: tuple[Tensor, ...] | None) -> Tensor | tuple[Tensor, ...]:
         batch, stage = self._waiting.popleft(), self._group.rank
-        anchor, *hidden = received or (as_leaf(paddle.zeros([1])),)
+        anchor, *hidden = received or (leaf(paddle.zeros([1])),)
         kernels.default_generator().manual_seed(derive_seed(batch.seed, stage))
-        outputs = self._step.forward(self._model, batch.inputs, *hidden)
+        with noting_sums() as summed_over:
+            outputs = self._step.forward(self._model, batch.inputs, *hidden)
         if stage < self._group.nranks - 1:
             # Views, since fleet empties what it has sent.
             return tuple(map(view, (anchor, *([outputs] if isinstance(outputs, Tensor) else outputs))))
-        loss, sums = score(self._model, self._step, outputs, batch.inputs, self._weights)
+        loss, sums = score(self._model, self._step, outputs, batch.inputs, self._weights, summed_over)
         self._sums.append(sums)
         return anchor.sum() + (0 if loss is None else kernels.cast(loss.sum(), anchor.dtype))

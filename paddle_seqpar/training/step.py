@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,8 +11,10 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from .. import kernels
+from .. import distributed, kernels
 from ..errors import UsageError
+from ..models.objectives import Objective
+from ..sequence_parallel.ops import noting_sums
 
 _ONLY_TERM = "loss"
 
@@ -27,12 +31,13 @@ def _part(owner: Any, name: str, part: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainStep:
-    """How a micro-batch becomes a loss. Each part defaults to what a model from `build_model` does.
+    """An objective from four functions. Each defaults to what a model from `build_model` does.
 
     prepare(model, batch) -> inputs
     count(inputs) -> how many labels count in the whole micro-batch, the same on every sep and mp rank
     forward(model, inputs) -> outputs
-    loss(model, outputs, inputs) -> a scalar: the sum of the losses of this sep rank's labels, the same on mp ranks
+    loss(model, outputs, inputs) -> a scalar: the sum of the losses of this sep rank's labels, the same on mp ranks.
+        A sum over all sep ranks, as `chunked_cross_entropy` gives, is counted once.
 
     A step's loss is all its sums over all its counts. For several terms, each with a count of its own, `count` and
     `loss` return dicts with the same keys, and the step's loss adds the terms' means.
@@ -42,11 +47,18 @@ class TrainStep:
     """
 
     prepare: Callable[[Any, Any], Any] = _prepare
-    count: Callable[[Any], int | Mapping[str, int]] = lambda inputs: _part(inputs, "counts", "count")
+    count: Callable[[Any], float | Mapping[str, float]] = lambda inputs: _part(inputs, "counts", "count")
     forward: Callable[..., Any] = lambda model, *inputs: _part(model, "encode", "forward")(*inputs)
     loss: Callable[[Any, Any, Any], Tensor | Mapping[str, Tensor]] = lambda model, outputs, inputs: _part(
         model, "loss_sums", "loss"
     )(outputs, inputs)
+
+
+def objective_of(model: Any, step: TrainStep | None) -> Objective | TrainStep:
+    """A built-in model brings its own objective, unless the user has replaced a part of it."""
+    own = getattr(model, "objective", None)
+    is_unchanged = isinstance(own, Objective) and not {"prepare", "encode", "loss_sums"} & vars(model).keys()
+    return step or (own if own and is_unchanged else TrainStep())
 
 
 @dataclass(frozen=True)
@@ -54,7 +66,7 @@ class Losses:
     """Summed losses and their label counts by term, over all ranks. Adding two weighs them by their counts."""
 
     sums: Mapping[str, float]
-    counts: Mapping[str, int]
+    counts: Mapping[str, float]
 
     @property
     def loss(self) -> float:
@@ -63,7 +75,7 @@ class Losses:
     @property
     def tokens(self) -> int:
         """The labels that the first term counts."""
-        return next(iter(self.counts.values()), 0)
+        return round(next(iter(self.counts.values()), 0))
 
     def __add__(self, other: Losses) -> Losses:
         return Losses(add_by_term([self.sums, other.sums]), add_by_term([self.counts, other.counts]))
@@ -85,6 +97,11 @@ def by_term(value: Any) -> Mapping[str, Any]:
     return value if isinstance(value, Mapping) else {_ONLY_TERM: value}
 
 
+def count_of(value: Any) -> float:
+    """Labels with weights count in fractions."""
+    return int(value) if float(value).is_integer() else float(value)
+
+
 def add_by_term(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
     total: Counter[str] = Counter()
     for part in parts:
@@ -93,7 +110,7 @@ def add_by_term(parts: list[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def run_micro_batches(
-    model: Any, step: TrainStep, waiting: deque[MicroBatch], weights: Mapping[str, float] | None
+    model: Any, step: Objective | TrainStep, waiting: deque[MicroBatch], weights: Mapping[str, float] | None
 ) -> dict[str, float]:
     """This rank's summed losses by term. With `weights`, also adds the gradient of their weighted sum."""
     sums = []
@@ -107,19 +124,29 @@ def read_sums(sums: list[dict[str, Tensor]]) -> dict[str, float]:
     return add_by_term([{term: value.item() for term, value in terms.items()} for terms in sums])
 
 
-def _run_one(model: Any, step: TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None) -> dict[str, Tensor]:
+def _run_one(
+    model: Any, step: Objective | TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None
+) -> dict[str, Tensor]:
     kernels.default_generator().manual_seed(batch.seed)
-    loss, sums = score(model, step, step.forward(model, batch.inputs), batch.inputs, weights)
+    with noting_sums() as summed_over:
+        outputs = [step.forward(model, batch.inputs)]
+    loss, sums = score(model, step, outputs.pop(), batch.inputs, weights, summed_over)
     if loss is not None:
         loss.backward()
     return sums
 
 
 def score(
-    model: Any, step: TrainStep, outputs: Any, inputs: Any, weights: Mapping[str, float] | None
+    model: Any,
+    step: Objective | TrainStep,
+    outputs: Any,
+    inputs: Any,
+    weights: Mapping[str, float] | None,
+    summed_over: list[distributed.Group],
 ) -> tuple[Tensor | None, dict[str, Tensor]]:
     """The weighted sum to run backward from, if there is one, and the summed losses by term."""
-    terms = by_term(step.loss(model, outputs, inputs))
+    with noting_sums() as in_loss:
+        terms = by_term(step.loss(model, outputs, inputs))
     for term, value in terms.items():
         if not isinstance(value, Tensor) or value.size != 1:
             given = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
@@ -127,7 +154,23 @@ def score(
         if weights is not None and term not in weights:
             raise UsageError(f"the loss part returned the term {term!r}, but the count part only {list(weights)}")
     sums = {term: kernels.precise(value.detach()) for term, value in terms.items()}
+    if any(group.nranks > 1 and group.ranks == distributed.sep_group().ranks for group in summed_over + in_loss):
+        sums = _shares_of(sums, distributed.sep_group())
     if weights is None or not terms:
         return None, sums
     first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items())
     return sum(others, first), sums
+
+
+def _shares_of(sums: dict[str, Tensor], sep: distributed.Group) -> dict[str, Tensor]:
+    """After an op summed over sep: a term that is the same on all those ranks is their total, and not a share."""
+    values = distributed.gather_json({term: value.item() for term, value in sums.items()}, sep)
+    totals = [term for term in sums if all(math.isclose(each[term], values[0][term], rel_tol=1e-6) for each in values)]
+    if sums and not totals and all(math.isfinite(x) for each in values for x in each.values()):
+        warnings.warn(
+            "This step sums over the sep ranks, but its loss differs between them. If the loss adds this rank's own "
+            "term to such a sum, the gradient is right but the reported loss counts the sum once for each rank. "
+            "Return the two as separate terms.",
+            stacklevel=2,
+        )
+    return {term: value / sep.nranks if term in totals else value for term, value in sums.items()}

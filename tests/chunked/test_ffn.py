@@ -4,6 +4,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
@@ -136,3 +137,22 @@ def test_mistakes_are_named():
         sp.chunked_ffn(lambda piece, scale: piece, x, random(2, 6))
     with pytest.raises(sp.UsageError, match="fn must return tensors with 4 tokens"):
         sp.chunked_ffn(lambda piece: piece.mean(1, keepdim=True), x, chunk_size=4)
+
+
+@pytest.mark.parametrize("earlier", [None, 1.0])
+def test_a_weight_that_is_used_both_by_name_and_through_its_layer_keeps_its_gradient(earlier):
+    layer = nn.Linear(4, 4)
+    MixPrecisionLayer(layer, "float16")
+    weight = layer.weight
+    weight.main_grad = earlier and paddle.full([4, 4], earlier)
+    function = lambda h: h @ weight + h @ layer.weight + layer.bias  # noqa: E731
+    sp.chunked_ffn(function, paddle.ones([6, 4]), chunk_size=2).sum().backward()
+    np.testing.assert_array_equal(weight.main_grad, np.full([4, 4], 12 + (earlier or 0)))
+    np.testing.assert_array_equal(layer.bias.main_grad, np.full([4], 6))
+
+
+def test_a_computed_global_is_refused_only_if_it_is_used():
+    names = {"exp": random(3) * 2, "computed": random(6) * 2}
+    sp.chunked_ffn(eval("lambda piece: piece.exp()", names), random(5, 6), chunk_size=2).sum().backward()
+    with pytest.raises(sp.UsageError, match="pass that tensor as an argument"):
+        sp.chunked_ffn(eval("lambda piece: piece * computed", names), random(5, 6), chunk_size=2).sum().backward()

@@ -1,3 +1,4 @@
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -111,3 +112,19 @@ def test_wrong_arguments_are_named(change, message):
     arguments = {"hidden": np.ones((1, 2, 5)), "weight": np.ones((5, VOCABULARY)), "labels": [[1, 2]], **change}
     with pytest.raises(sp.UsageError, match=message):
         sp.chunked_cross_entropy(**{name: paddle.to_tensor(value) for name, value in arguments.items()})
+
+
+@on_ranks(sep=2)
+def test_padding_that_would_count_as_a_class_is_warned_about_on_every_rank():
+    layout, weight, labels = sp.SequenceLayout(7), paddle.randn([4, 5]), paddle.ones([2, 7], "int64")
+    hidden = layout.shard(paddle.randn([2, 7, 4])).flatten(0, 1)
+    for changed in (layout.shard(labels).flatten(), layout.shard(labels).astype("int32").reshape([-1])):
+        with pytest.warns(UserWarning, match="padding"):
+            sp.chunked_cross_entropy(hidden, weight, changed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*padding")
+        expected = sp.chunked_cross_entropy(hidden, weight, layout.shard(labels, fill=-100).flatten())
+        assert float(sp.chunked_cross_entropy(hidden, weight, changed, layout=layout)) == float(expected)
+        assert float(sp.chunked_cross_entropy(hidden, weight, changed, loss_mask=layout.valid.tile([2]))) == float(
+            expected
+        )

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute as fleet_recompute
 
 import paddle_seqpar as sp
-from paddle_seqpar.context_parallel.tiles import TileAttention
+from paddle_seqpar.context_parallel.pairs import PairAttention
 from tests.context_parallel.cases import leaf
 from tests.ranks import on_ranks
 from tests.reference import as_array, assert_close
@@ -68,7 +68,7 @@ def test_recompute_changes_no_gradient_and_leaves_nothing_in_the_store(kind):
 
 
 def attention_passes(run):
-    with mock.patch.object(TileAttention, "forward", autospec=True, side_effect=TileAttention.forward) as spy:
+    with mock.patch.object(PairAttention, "forward", autospec=True, side_effect=PairAttention.forward) as spy:
         run()
     return spy.call_count
 

@@ -114,3 +114,14 @@ def test_ranks_that_differ_in_heads_all_stop():
     x = paddle.ones([4, 1, 2 + distributed.sep_group().rank, 8])
     with pytest.raises(sp.UsageError, match=r"disagree.*query"):
         sp.DistributedAttention(dense_attention)(x, x, x)
+
+
+@on_ranks(sep=2)
+def test_a_rank_with_no_heads_has_gradients_of_zero():
+    class Scaled(paddle.nn.Linear):
+        def forward(self, q, k, v):
+            return super().forward(q * k + v)
+
+    local, x = Scaled(4, 4), paddle.ones([1, 3, 1, 4])
+    sp.DistributedAttention(local, gather_idx=1)(x, x, x).sum().backward()
+    np.testing.assert_array_equal(local.weight.grad, np.full([4, 4], 0 if paddle.distributed.get_rank() else 12))

@@ -14,8 +14,7 @@ from paddle_seqpar.data.chat_template import ChatTemplate
 from paddle_seqpar.data.prompts import Prompt, chat_stops
 from paddle_seqpar.data.tokenizer import ByteTokenizer, PretrainedTokenizer
 from paddle_seqpar.errors import UsageError
-from paddle_seqpar.generation.beams import beam_search
-from paddle_seqpar.generation.sampling import sample
+from paddle_seqpar.generation.search import beam_search, sample
 
 from .helpers import config_for, documents, write
 

@@ -8,7 +8,7 @@ from paddle import _C_ops
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed, kernels
-from paddle_seqpar.streaming import conditions
+from paddle_seqpar.context_parallel import rng
 
 from ..context_parallel.cases import Case, check_attention
 from ..ranks import on_ranks
@@ -22,8 +22,8 @@ def test_ranks_draw_the_same_dropout_keys_whatever_the_number_of_their_gpu(monke
 
     def key_on(gpu):
         generator = SimpleNamespace(get_state=lambda: SimpleNamespace(__getstate__=lambda: (gpu, *state)))
-        monkeypatch.setattr(conditions, "default_generator", lambda: generator)
-        return conditions.Conditions().key(0)
+        monkeypatch.setattr(rng, "default_generator", lambda: generator)
+        return rng.ForwardState().seed(0)
 
     assert key_on(0) == key_on(5)
 

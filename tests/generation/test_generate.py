@@ -4,7 +4,8 @@ import pytest
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
-from paddle_seqpar.generation import DecoderStepper, cache
+from paddle_seqpar.generation import cache
+from paddle_seqpar.generation.decoder import DecoderStepper
 from tests import plain
 from tests.doubles import pretend_gpu
 from tests.models.test_decoder import MODELS, build

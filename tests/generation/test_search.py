@@ -8,8 +8,7 @@ import pytest
 
 from paddle_seqpar.config.generation import GenerationOptions
 from paddle_seqpar.errors import UsageError
-from paddle_seqpar.generation import beam_search, sample
-from paddle_seqpar.generation.sampling import token_chances
+from paddle_seqpar.generation.search import beam_search, sample, token_chances
 
 CHANCES = np.array([0.1, 0.4, 0.2, 0.3])
 

@@ -7,9 +7,9 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.checkpoint.huggingface import name_table
 from paddle_seqpar.config.architecture import DistanceBuckets
-from paddle_seqpar.generation import T5Stepper
-from paddle_seqpar.models.distance_bias import bucket_of
+from paddle_seqpar.generation.t5 import T5Stepper
 from paddle_seqpar.models.parameters import placement, set_own_part
+from paddle_seqpar.models.t5 import bucket_of
 from tests.plain import token_losses
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array, assert_close, assert_gradients_close

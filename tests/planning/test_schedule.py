@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from paddle_seqpar.planning.heads import Heads
 from paddle_seqpar.planning.masks import Documents, Mask, Span
 from paddle_seqpar.planning.order import ORDERS, TokenOrder
-from paddle_seqpar.planning.schedule import make_schedule, pairs_of
+from paddle_seqpar.planning.schedule import make_schedule
 from tests.context_parallel.cases import draw_documents
 from tests.reference import visible_pairs
 
@@ -52,7 +52,7 @@ def test_each_visible_pair_is_covered_once_and_no_masked_tile_runs(problem):
     seen = dense.any(axis=0)
     for steps in make_schedule(sides, masks):
         covered = np.zeros(seen.shape, int)
-        for queries, keys in pairs_of(steps):
+        for queries, keys in ((row.queries, keys) for step in steps for row in step.rows for keys in row.keys):
             where = slice(*queries.span), slice(*keys.span)
             assert seen[where].any()
             covered[where] += 1
@@ -66,18 +66,34 @@ def test_chunks_arrive_before_and_retire_after_every_use(problem):
     for steps in make_schedule(sides, masks):
         present, gone = set(), set()
         for step in steps:
-            assert not (present | gone) & set(step.arrive)
-            present |= set(step.arrive)
-            assert {step.chunk, *(keys.chunk for row in step.rows for keys in row.keys)} <= present
-            present -= set(step.retire)
-            gone |= set(step.retire)
+            assert not (present | gone) & {turn.chunk for turn in step.arrive}
+            present |= {turn.chunk for turn in step.arrive}
+            assert {step.turn.chunk, *(keys.chunk for row in step.rows for keys in row.keys)} <= present
+            present -= {turn.chunk for turn in step.retire}
+            gone |= {turn.chunk for turn in step.retire}
         assert not present
         assert len(gone) == sum(len(side.pieces) for side in sides)
 
 
+@seeded
+@given(problems())
+def test_look_ahead_names_each_chunk_once_and_in_time(problem):
+    sides, masks, _ = problem
+    for steps in make_schedule(sides, masks):
+        moves = [[turn for step in steps for turn in getattr(step, name)] for name in ("arrive", "retire")]
+        for turns in ([step.turn for step in steps], *moves):
+            chunks, fetched, sent, finished = [turn.chunk for turn in turns], [], [], []
+            for done, turn in enumerate(turns, 1):
+                fetched, sent, finished = [*fetched, *turn.fetch], [*sent, *turn.send], [*finished, *turn.finish]
+                assert (fetched, sent) == (chunks[: done + 2], chunks[: done + 1])
+                assert finished == (chunks if done == len(turns) else chunks[: done - 1])
+        pairs = [(keys, ahead) for step in steps for row in step.rows for keys, (_, ahead) in row.with_upcoming()]
+        assert [ahead for _, ahead in pairs] == [*(keys for keys, _ in pairs), None][1:]
+
+
 def test_a_window_frees_chunks_as_it_passes():
     steps = make_schedule([TokenOrder(40, 10)], {(0, 0): Mask(causal=True, window=5)}).forward
-    assert [[chunk.number for chunk in step.retire] for step in steps] == [[], [0], [1], [2, 3]]
+    assert [[turn.chunk.number for turn in step.retire] for step in steps] == [[], [0], [1], [2, 3]]
 
 
 @seeded

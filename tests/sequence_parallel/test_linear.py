@@ -11,7 +11,6 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.sequence_parallel import linear_ops
 from paddle_seqpar.sequence_parallel.hooks import reduce_marked_gradients
-from paddle_seqpar.sequence_parallel.linear import column_linears
 from tests.ranks import launch, on_ranks, run_on_ranks
 from tests.reference import assert_close
 
@@ -98,20 +97,21 @@ def test_the_dtype_follows_auto_cast():
 def test_one_gather_feeds_several_weights():
     group, rng = distributed.mp_group(), np.random.default_rng(1)
     x, bias = rng.normal(size=[4, 3]), rng.normal(size=[4])
-    weights = [rng.normal(size=[3, width]) for width in (2, 4, 6)]
+    weights = [rng.normal(size=[3, width]) for width in (2, 4)]
     local, local_bias, *shards = (
         paddle.to_tensor(part(value, group, axis), stop_gradient=False)
         for value, axis in [(x, 0), (bias, 0), *[(weight, 1) for weight in weights]]
     )
-    with mock.patch.object(distributed, "all_gather", wraps=distributed.all_gather) as gather:
-        first, second, _unused = column_linears(local, shards, [None, local_bias, None], group)
+    solo = distributed.solo_group()
+    whole = linear_ops.gather_tokens(local, group, 0)
+    first, second = (linear_ops.column_linear(whole, *each, solo) for each in zip(shards, [None, local_bias]))
     overlapped = sp.SPInnerOverlapLinear.apply(local, shards[0].detach(), None, False, False, False, group)
-    (first.sum() + second.sum() + overlapped.sum()).backward()
+    with mock.patch.object(distributed, "start_all_gather", wraps=distributed.start_all_gather) as gather:
+        (first.sum() + second.sum() + overlapped.sum()).backward()
     assert gather.call_count == 1
     assert_close(second, part(x @ weights[1] + bias, group, 1), TOLERANCE["float64"])
     assert_close(local.grad, np.tile(2 * weights[0].sum(1) + weights[1].sum(1), [2, 1]), TOLERANCE["float64"])
     assert_close(shards[0].grad, x.sum(0)[:, None], TOLERANCE["float64"])
-    assert not shards[2].grad.numpy().any()
 
 
 @on_ranks(mp=2)

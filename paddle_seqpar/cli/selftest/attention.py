@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from ... import distributed, kernels
-from ...context_parallel.functional import fpdt_attention
+from ...context_parallel.attention import fpdt_attention
 from ...context_parallel.layout import SequenceLayout
 from ...planning.order import default_chunk_size
 from .probe import Probe, draw_leaves, float_dtypes, on_host, worst_error

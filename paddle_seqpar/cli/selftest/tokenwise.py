@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ... import distributed, kernels
 from ...chunked.loss import chunked_cross_entropy
-from ...sequence_parallel.linear import column_linears
+from ...sequence_parallel.linear_ops import column_linear
 from .probe import Probe, draw_leaves, float_dtypes, on_device, on_host, worst_error
 
 _TOKENS, _WIDTH, _COLUMNS = 5, 16, 11
@@ -61,7 +61,7 @@ _OPS = {
     ),
     "linear": _Op(
         [_ROWS, _WEIGHT, [_COLUMNS]],
-        lambda x, weight, bias: column_linears(x, [weight], [bias], distributed.solo_group(), fused=True)[0],
+        lambda x, weight, bias: column_linear(x, weight, bias, distributed.solo_group(), fused=True),
         lambda x, weight, bias: x @ weight + bias,
     ),
     "cross entropy": _Op(

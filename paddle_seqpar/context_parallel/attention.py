@@ -12,15 +12,16 @@ from paddle import Tensor
 from .. import distributed
 from ..errors import UsageError
 from ..kernels import autocast_dtype, cast
-from ..offload import open_store
+from ..offload import Offload, Store
 from ..planning.heads import Heads
 from ..planning.masks import Mask
-from ..streaming.operands import Cut
-from .arguments import check_bias, check_layout, check_options, check_qkv, digest, documents_from, one_document
-from .fpdt import Offload, attend
+from .arguments import check_bias, check_layout, check_options, check_qkv, documents_from, one_document
+from .attend import attend, store_for
+from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, check_order
-from .problem import Problem, Stream
+from .pairs import AttentionOptions
 from .shared import SharedTokens
+from .stage import join, split
 
 
 def fpdt_attention(
@@ -65,7 +66,7 @@ def fpdt_attention(
         kernel: "cuda", "native" or "portable", in place of the automatic choice.
     """
 
-    def describe() -> Problem:
+    def describe(store: Store) -> tuple[list[AttentionInput], AttentionOptions]:
         tensors = [_autocast(x) for x in (q, k, v)]
         check_qkv(tensors)
         check_options(window, dropout, scale)
@@ -85,10 +86,12 @@ def fpdt_attention(
         elif (ours is None) != (theirs is None):
             ours = one_document(ours, batch, layout.seq_len, "document_ids")
             theirs = one_document(theirs, batch, keys.seq_len, "kv_document_ids")
-        cuts = [Cut(x, 1, side.pieces) for x, side in zip(tensors, (layout, keys, keys))]
-        streams = [Stream(layout, cuts)] if kv_layout is None else [Stream(layout, cuts[:1]), Stream(keys, cuts[1:])]
-        masks = {(0, len(streams) - 1): Mask(bool(causal), window, ours, theirs)}
-        return Problem(streams, masks, batch, Heads.of(heads, k.shape[2]), head_dim, scale, dropout, bias, kernel)
+        qkv = [split(x, side.pieces, 1, store) for x, side in zip(tensors, (layout, keys, keys))]
+        sides = [(layout, qkv)] if kv_layout is None else [(layout, qkv[:1]), (keys, qkv[1:])]
+        masks = {(0, len(sides) - 1): Mask(bool(causal), window, ours, theirs)}
+        return [AttentionInput(*side) for side in sides], AttentionOptions(
+            masks, batch, Heads.of(heads, k.shape[2]), head_dim, scale, dropout, kernel, bias, 1 - layout.seq_len
+        )
 
     return attend_as_agreed("fpdt_attention", layout, describe, (), offload, False, shared, shared_mask)
 
@@ -96,7 +99,7 @@ def fpdt_attention(
 def attend_as_agreed(
     caller: str,
     layout: SequenceLayout,
-    describe: Callable[[], Problem],
+    describe: Callable[[Store], tuple[list[AttentionInput], AttentionOptions]],
     functions: Sequence[Callable[..., Any]],
     offload: Offload,
     recompute: bool,
@@ -109,32 +112,32 @@ def attend_as_agreed(
         distributed.agreement(layout.mp_group, caller) as mp_facts,
         distributed.agreement(layout.group, caller) as facts,
     ):
-        problem = describe()
+        store = store_for(offload)
+        sequences, options = describe(store)
         if shared is None and shared_mask is not None:
             raise UsageError("shared_mask was given without shared=(q, k, v)")
-        joint = None if shared is None else SharedTokens(problem, shared, shared_mask)
-        offload = None if offload is None else open_store(offload)
-        mask = next(iter(problem.masks.values()))
+        joint = None if shared is None else SharedTokens(layout, options, shared, shared_mask, store)
+        mask = next(iter(options.masks.values()))
         mp_facts.update(
-            layouts=[stream.layout for stream in problem.streams],
-            batch=problem.batch,
+            layouts=[sequence.layout for sequence in sequences],
+            batch=options.batch,
             causal=mask.causal,
             window=mask.window and int(mask.window),
-            scale=problem.scale and float(problem.scale),
-            dropout=float(problem.dropout),
-            has_bias=problem.bias is not None,
+            scale=options.scale and float(options.scale),
+            dropout=float(options.dropout),
+            has_bias=options.bias is not None,
             grad_enabled=paddle.is_grad_enabled(),
-            document_ids=[digest(mask.query_documents), digest(mask.key_documents)],
+            document_ids=[each and each.digest for each in (mask.query_documents, mask.key_documents)],
             shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
         )
-        first = problem.streams[0].operands[0]
-        facts.update(mp_facts, heads=problem.heads, head_dim=problem.head_dim, dtype=first.dtype)
-    for stream in problem.streams:
-        check_order(stream.layout)
-    if joint is None:
-        return attend(problem, functions, offload, recompute)[0]
-    out, shared_out = attend(joint.problem, functions, offload, recompute)
-    return out, joint.whole(shared_out)
+        dtype = sequences[0].inputs[0].shapes[0][1]
+        facts.update(mp_facts, heads=options.heads, head_dim=options.head_dim, dtype=dtype)
+    for sequence in sequences:
+        check_order(sequence.layout)
+    if joint is not None:
+        sequences, options = [*sequences, joint.sequence], joint.options
+    out, *others = (join(x, 1) for x in attend(sequences, options, functions, store, recompute, on_device=True))
+    return out if joint is None else (out, joint.whole(*others))
 
 
 def _autocast(x: Any) -> Any:

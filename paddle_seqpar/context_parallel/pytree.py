@@ -11,11 +11,11 @@ from typing import Any
 from paddle import Tensor
 
 
-class _Slot(int):
+class _Place(int):
     """Stands where a tensor stood."""
 
 
-class Arguments:
+class Pytree:
     """A nest of tuples, lists, dicts and dataclasses, without those of its tensors that are `wanted`."""
 
     def __init__(self, nest: Any, wanted: Callable[[Tensor], bool] = lambda _: True) -> None:
@@ -25,7 +25,7 @@ class Arguments:
             if not (isinstance(leaf, Tensor) and wanted(leaf)):
                 return leaf
             self._tensors.append(leaf)
-            return _Slot(len(self._tensors) - 1)
+            return _Place(len(self._tensors) - 1)
 
         self._nest = _mapped(emptied, nest)
 
@@ -34,7 +34,7 @@ class Arguments:
         return tensors
 
     def filled(self, tensors: Sequence[Tensor]) -> Any:
-        return _mapped(lambda leaf: tensors[leaf] if isinstance(leaf, _Slot) else leaf, self._nest)
+        return _mapped(lambda leaf: tensors[leaf] if isinstance(leaf, _Place) else leaf, self._nest)
 
 
 def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:

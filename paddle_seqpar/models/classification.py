@@ -6,30 +6,37 @@ import numpy as np
 import paddle
 from paddle import Tensor, nn
 
-from ..config.architecture import Architecture, Problem
+from ..config.architecture import ProblemType
 from ..context_parallel.batch import IGNORED_LABEL
+from ..context_parallel.stage import TokenWiseStage, join
 from ..errors import UsageError
-from ..kernels import cast, precise, upload
+from ..kernels import upload
+from ..offload import ChunkedTensor, Store
 from ..planning.masks import PADDING
-from ..sequence_parallel.sums import sum_over_ranks
-from ..streaming.conditions import local_rng
-from .context import Context
-from .layers import Dense, dropout
-from .picks import Picks
+from ..sequence_parallel.ops import sum_over_ranks
+from .batch import Picks, ShardedBatch
 
-SINGLE_LABEL: Problem = "single_label_classification"
+SINGLE_LABEL: ProblemType = "single_label_classification"
 
 
 class FirstTokens:
     """Where each document starts. The k-th document of a row has that row's k-th label."""
 
-    def __init__(self, context: Context) -> None:
-        ids, self.layout = context.document_ids, context.layout
+    def __init__(self, batch: ShardedBatch) -> None:
+        ids, self.layout = batch.document_ids, batch.layout
         starts = (np.diff(ids, prepend=PADDING) != 0) & (ids != PADDING)
-        self.picks, self.per_row = Picks(starts, context.layout), starts.sum(1)
-        places = self.picks.own_places
+        self.picks, self.per_row = Picks(starts, batch), starts.sum(1)
+        places = self.picks.places[self.layout.mp_group.rank]
         self.real = places >= 0
         self.slots = (places // ids.shape[1], (starts.cumsum(1) - 1).ravel()[places].clip(0))  # row and document
+
+    def take(self, hidden: ChunkedTensor, store: Store) -> Tensor:
+        """-> `[count, hidden]`, for the first tokens that this rank holds."""
+        picks = self.picks
+        stage = TokenWiseStage(
+            lambda chunk, x: [picks.take(chunk, x)], len(hidden), [], [hidden], store, on_device=True
+        )
+        return join(stage.run()[0], 0)
 
     def whole(self, logits: Tensor) -> Tensor:
         """This rank's `[count, labels]` -> `[batch, documents, labels]` on every rank; zero for absent documents."""
@@ -40,13 +47,17 @@ class FirstTokens:
         return sum_over_ranks(own, self.layout.group, self.layout.mp_group).reshape([*shape, -1])
 
 
-class Targets:
+class DocumentLabels:
     """The checked labels of the documents that start on this rank."""
 
-    def __init__(self, name: str, labels: np.ndarray, first: FirstTokens, width: int, problem: Problem | None) -> None:
+    def __init__(
+        self, name: str, labels: np.ndarray, first: FirstTokens, width: int, problem: ProblemType | None
+    ) -> None:
         is_class = labels.dtype.kind in "iu" and (labels.ndim == 1 or (labels.ndim == 2 and labels.shape[1] != width))
-        inferred: Problem = "regression" if width == 1 else SINGLE_LABEL if is_class else "multi_label_classification"
-        self.problem, self._mp_group = problem or inferred, first.layout.mp_group
+        inferred: ProblemType = (
+            "regression" if width == 1 else SINGLE_LABEL if is_class else "multi_label_classification"
+        )
+        self.first, self.problem, self._mp_group = first, problem or inferred, first.layout.mp_group
         labels = _by_document(name, labels, first.per_row, 1 if self.problem == SINGLE_LABEL else width, self.problem)
         counted = np.arange(labels.shape[1]) < first.per_row[:, None]
         if self.problem == SINGLE_LABEL:
@@ -78,7 +89,7 @@ class Targets:
         return sum_over_ranks((values.astype(paddle.float32).mean(-1) * self._weights).sum(), self._mp_group)
 
 
-def _by_document(name: str, labels: np.ndarray, per_row: np.ndarray, width: int, problem: Problem) -> np.ndarray:
+def _by_document(name: str, labels: np.ndarray, per_row: np.ndarray, width: int, problem: ProblemType) -> np.ndarray:
     """-> `[batch, documents, width]`."""
     shaped = labels
     if labels.ndim in (1, 2) and labels.size:
@@ -92,7 +103,7 @@ def _by_document(name: str, labels: np.ndarray, per_row: np.ndarray, width: int,
     return shaped
 
 
-def _check_values(name: str, labels: np.ndarray, width: int, problem: Problem) -> None:
+def _check_values(name: str, labels: np.ndarray, width: int, problem: ProblemType) -> None:
     if problem == SINGLE_LABEL:
         good, allowed = np.isin(labels, np.arange(width)), f"a class from 0 to {width - 1}, or {IGNORED_LABEL}"
     elif problem == "regression":
@@ -101,18 +112,3 @@ def _check_values(name: str, labels: np.ndarray, width: int, problem: Problem) -
         good, allowed = (labels >= 0) & (labels <= 1), "a number from 0 to 1 for each class"
     if not good.all():
         raise UsageError(f"{name} holds {labels[~good][0]}, but {problem} takes {allowed}")
-
-
-class Classifier(nn.Layer):
-    def __init__(self, architecture: Architecture, outputs: int, rate: float) -> None:
-        super().__init__()
-        self.rate = rate
-        self.pooler = Dense(architecture.hidden_size, architecture.hidden_size)
-        self.output = Dense(architecture.hidden_size, outputs)
-
-    def forward(self, hidden: Tensor, first: FirstTokens) -> Tensor:
-        """-> float32 `[count, outputs]`, for the first tokens that this rank holds."""
-        tokens = first.picks.take(hidden)
-        pooled = cast(precise(self.pooler(tokens)).tanh(), tokens.dtype)
-        with local_rng():
-            return precise(self.output(dropout(pooled, self.rate, self.training)))

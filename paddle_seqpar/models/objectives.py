@@ -1,0 +1,200 @@
+"""What a model is trained to do: how a batch is read, how much of it counts, and the loss.
+
+The samples that files give for each objective are made in data/, which needs no Paddle.
+"""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+from paddle import Tensor
+
+from ..config.architecture import Architecture
+from ..context_parallel.batch import IGNORED_LABEL, complete_batch, per_token_entries
+from ..context_parallel.row_indices import ROW_INDICES
+from ..errors import UsageError
+from ..offload import ChunkedTensor
+from ..planning.masks import PADDING
+from .batch import Inputs, ShardedBatch, TokenLabels, agreed_batch, checked_ids
+from .classification import SINGLE_LABEL, DocumentLabels, FirstTokens
+
+_SEQUENCE_KEYS = ("input_ids", "attention_mask", "document_ids", "position_ids", ROW_INDICES)
+_ORDER, _TARGET = "next_sentence_label", "decoder_"
+
+
+class Objective:
+    """The four parts of a step, for a model from `build_model`. `TrainStep` describes them.
+
+    By itself it predicts each token's label, if that counts. A subclass names the `keys` of a batch that it reads.
+    """
+
+    keys: ClassVar[tuple[str, ...]] = (*_SEQUENCE_KEYS, "labels", "loss_mask")
+
+    def __init__(self) -> None:
+        self._named: set[str] = set()
+
+    def prepare(self, model: Any, batch: Mapping[str, Any]) -> Inputs:
+        if isinstance(batch, Mapping):
+            self._name_unread_keys(batch)
+            batch = {name: value for name, value in batch.items() if name in self.keys}
+        return self.shard(model, agreed_batch(batch, model.architecture, model.mesh))
+
+    def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
+        """From a batch on the host that is the same on all the ranks of the replica."""
+        raise NotImplementedError
+
+    def count(self, inputs: Inputs) -> Mapping[str, float]:
+        return inputs.counts
+
+    def forward(self, model: Any, inputs: Inputs, *received: Tensor) -> Any:
+        """Hidden states stay in chunks, except on their way to the next pipeline stage."""
+        return model.hidden_states(inputs, *received)[0] if model.is_last_stage else model.encode(inputs, *received)
+
+    def loss(self, model: Any, hidden: ChunkedTensor, inputs: Inputs) -> Mapping[str, Tensor]:
+        return {"tokens": model.token_losses(hidden, inputs.token_labels)}
+
+    def logits(self, model: Any, hidden: ChunkedTensor, inputs: Inputs) -> Tensor:
+        return model.token_logits(hidden, inputs.batch)
+
+    def _name_unread_keys(self, batch: Mapping[str, Any]) -> None:
+        for name in [name for name, value in batch.items() if value is not None and name not in self.keys]:
+            if name not in self._named:
+                self._named.add(name)
+                near = difflib.get_close_matches(str(name), self.keys, 1, 0.75)
+                advice = f"Did you mean {near[0]!r}?" if near else f"It reads {', '.join(self.keys)}."
+                warnings.warn(f"The batch has the key {name!r}, which this model does not read. {advice}", stacklevel=2)
+
+
+class CausalLM(Objective):
+    """The next token. `labels` are not shifted, and default to the ids."""
+
+    def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
+        batch = {"labels": batch["input_ids"], **batch}
+        batch["labels"] = checked_ids(batch, "labels", model.architecture.vocab_size)
+        return _with_token_labels(_sharded(model, batch, shift_labels=True))
+
+
+class MaskedLM(Objective):
+    """BERT's pre-training: masked tokens and, if the batch has labels for it, whether two parts were swapped.
+
+    `labels` `[batch, length]` holds the masked tokens, and -100 elsewhere. `next_sentence_label` is `[batch]`, or
+    `[batch, documents]` for packed rows.
+    """
+
+    keys = (*Objective.keys, "token_type_ids", _ORDER)
+
+    def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
+        order = batch.pop(_ORDER, None)
+        batch.setdefault("labels", np.full_like(batch["input_ids"], IGNORED_LABEL))
+        batch["labels"] = checked_ids(batch, "labels", model.architecture.vocab_size)
+        inputs = _with_token_labels(_sharded(model, batch))
+        if order is not None:
+            inputs.document_labels = DocumentLabels(_ORDER, order, FirstTokens(inputs.batch), 2, SINGLE_LABEL)
+            inputs.counts["order"] = inputs.document_labels.count
+        return inputs
+
+    def loss(self, model: Any, hidden: ChunkedTensor, inputs: Inputs) -> Mapping[str, Tensor]:
+        sums, order = dict(super().loss(model, hidden, inputs)), inputs.document_labels
+        if order is not None:
+            sums["order"] = order.loss_sum(model.head.order(order.first.take(hidden, model.settings.store)))
+        return sums
+
+
+class Classification(Objective):
+    """Regression, single-label or multi-label classification of each document.
+
+    `labels` is a class for each row, `[batch]`, or else `[batch, num_labels]`. For packed rows it has an axis for
+    their documents after the first.
+    """
+
+    keys = (*_SEQUENCE_KEYS, "labels", "token_type_ids")
+
+    def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
+        labels, architecture = batch.pop("labels", None), model.architecture
+        inputs = Inputs(_sharded(model, batch), keeps_documents="document_ids" in batch)
+        if labels is not None:
+            first = FirstTokens(inputs.batch)
+            inputs.document_labels = DocumentLabels(
+                "labels", labels, first, architecture.num_labels, architecture.problem
+            )
+            inputs.counts["documents"] = inputs.document_labels.count
+        return inputs
+
+    def loss(self, model: Any, hidden: ChunkedTensor, inputs: Inputs) -> Mapping[str, Tensor]:
+        """In evaluation it also says how many documents are `correct`, which is no part of the loss."""
+        labels = inputs.document_labels
+        if labels is None:
+            return {}
+        logits = model.head(labels.first.take(hidden, model.settings.store))
+        sums = {"documents": labels.loss_sum(logits)}
+        if not model.training and labels.problem != "regression":
+            sums["correct"] = labels.correct(logits)
+        return sums
+
+    def logits(self, model: Any, hidden: ChunkedTensor, inputs: Inputs) -> Tensor:
+        """`[batch, num_labels]`, or with `document_ids`, `[batch, documents, num_labels]`; whole on every rank."""
+        first = FirstTokens(inputs.batch)
+        logits = first.whole(model.head(first.take(hidden, model.settings.store)))
+        return logits if inputs.keeps_documents else logits[:, 0]
+
+
+class Seq2SeqLM(Objective):
+    """From a source to a target, as in span corruption. `labels` and `loss_mask` are `[batch, target length]`.
+
+    `decoder_input_ids` default to the labels, moved on by one in each document. The target's documents, in
+    `decoder_document_ids`, read the source's documents that have the same ids.
+    """
+
+    keys = (*Objective.keys, *(_TARGET + name for name in _SEQUENCE_KEYS))
+
+    def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
+        source = _sharded(model, {name: value for name, value in batch.items() if name in _SEQUENCE_KEYS})
+        inputs = _with_token_labels(_sharded(model, _target_of(batch, model.architecture)))
+        inputs.source = source
+        for row, (theirs, ours) in enumerate(zip(source.document_ids, inputs.batch.document_ids)):
+            if (theirs != PADDING).any() and (alone := np.setdiff1d(ours, np.append(theirs, PADDING))).size:
+                raise UsageError(
+                    f"the target's document {alone[0]} of row {row} has no source; "
+                    "give the two the same id in document_ids and decoder_document_ids"
+                )
+        return inputs
+
+
+def _sharded(model: Any, batch: dict[str, np.ndarray], shift_labels: bool = False) -> ShardedBatch:
+    if types := model.architecture.token_types:
+        batch = {"token_type_ids": np.zeros_like(batch["input_ids"]), **batch}
+        batch["token_type_ids"] = checked_ids(batch, "token_type_ids", types)
+    return ShardedBatch(batch, model.architecture, model.mesh, model.settings.chunk_size, shift_labels)
+
+
+def _with_token_labels(batch: ShardedBatch) -> Inputs:
+    labels = TokenLabels(batch)
+    return Inputs(batch, {"tokens": labels.count}, token_labels=labels)
+
+
+def _target_of(batch: Mapping[str, np.ndarray], architecture: Architecture) -> dict[str, np.ndarray]:
+    """The decoder's entries, under their plain names."""
+    given = [name for name in ("labels", "decoder_input_ids") if name in batch]
+    if not given:
+        raise UsageError("T5 needs the target, as labels or decoder_input_ids")
+    target = {name.removeprefix(_TARGET): value for name, value in batch.items() if name.startswith(_TARGET)}
+    for name in given:
+        target[name.removeprefix(_TARGET)] = ids = checked_ids(batch, name, architecture.vocab_size, like=given[0])
+    if len(ids) != len(batch["input_ids"]):
+        raise UsageError(f"{given[0]} has {len(ids)} rows, but input_ids has {len(batch['input_ids'])}")
+    if "loss_mask" in batch:
+        target["loss_mask"] = batch["loss_mask"]
+    if "input_ids" not in target:
+        if (shape := target.get("document_ids", ids).shape) != ids.shape:
+            raise UsageError(f"decoder_document_ids is {list(shape)}, but labels is {list(ids.shape)}")
+        unpadded = per_token_entries({k: v for k, v in target.items() if k != "attention_mask"}, ids.shape[1])
+        packed = complete_batch(unpadded, target.get(ROW_INDICES), shift_labels=False)
+        documents = np.zeros_like(ids) if packed is None else packed.ids
+        earlier = np.roll(ids, 1, axis=1)
+        starts = np.diff(documents, prepend=PADDING - 1) != 0
+        target["input_ids"] = np.where(starts | (earlier == IGNORED_LABEL), architecture.bos_token_id or 0, earlier)
+    return {"labels": target["input_ids"], **target}

@@ -1,0 +1,137 @@
+"""A sequence's chunks in a store. Hidden states, keys, values and all their gradients are kept this way."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Sequence
+
+import paddle
+from paddle import Tensor
+
+from ..kernels import add, cast, narrow, resized, write_span
+from ..planning.masks import Span
+from ..planning.order import end_to_end
+from .store import DeviceStore, Store, Ticket
+
+
+class ChunkedTensor:
+    """Chunks by number, or by any other key. A chunk is freed when no ChunkedTensor has it any more.
+
+    `reused` chunks, such as keys and values, stay on the device while the store's budget lasts.
+
+    One that needs a gradient has a `node` and a `grad`. The node is a one-element tensor that stands for it in Paddle's
+    graph, which so decides the order of backward. The gradient itself never passes through Paddle, but fills `grad`.
+    """
+
+    def __init__(self, store: Store, reused: bool = False) -> None:
+        self.store, self._reused = store, reused
+        self.shapes: dict[Hashable, tuple[list[int], paddle.dtype]] = {}
+        self.node: Tensor | None = None
+        self.grad: ChunkedTensor | None = None
+        self._chunks: dict[Hashable, Ticket | _Slice] = {}
+
+    @classmethod
+    def slicing(cls, whole: Tensor, spans: Sequence[Span], axis: int, store: Store) -> ChunkedTensor:
+        """Spans of a whole tensor, which are copied out only when read. Without spans, it is the only chunk."""
+        chunked = cls(store)
+        for index, span in enumerate(spans or [None]):
+            chunked._chunks[index] = _Slice(whole.detach(), axis, span)
+            shape = list(whole.shape) if span is None else resized(whole.shape, axis, span.size)
+            chunked.shapes[index] = shape, whole.dtype
+        return chunked
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        """The chunk, on the device. It stays stored, so do not write into it."""
+        return self._chunks[key].get()
+
+    def __setitem__(self, key: Hashable, chunk: Tensor) -> None:
+        self.put(key, chunk)
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._chunks
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def put(self, key: Hashable, chunk: Tensor, needed_now: bool = False) -> None:
+        """`x[key] = chunk`. A chunk that is `needed_now` does not leave the device."""
+        self._chunks[key] = DeviceStore().put(chunk) if needed_now else self.store.put(chunk, self._reused)
+        self.shapes[key] = list(chunk.shape), chunk.dtype
+
+    def add(self, key: Hashable, chunk: Tensor) -> None:
+        chunk = cast(chunk.detach(), self.shapes[key][1])
+        self[key] = add(self.pop(key), chunk) if key in self else chunk
+
+    def add_whole(self, whole: Tensor, axis: int) -> None:
+        """Add a tensor of the shape that the chunks have when they are joined along the axis."""
+        for index, span in enumerate(self.spans(axis) if len(self) > 1 else [None]):
+            part = _Slice(cast(whole.detach(), self.shapes[index][1]), axis, span)
+            if index in self:
+                self.add(index, part.get())
+            else:
+                self._chunks[index] = part
+
+    def pop(self, key: Hashable) -> Tensor:
+        """Remove the chunk and give it. A gradient to which nothing was added is zeros."""
+        return self._chunks.pop(key).get() if key in self else paddle.zeros(*self.shapes[key])
+
+    def discard(self, key: Hashable) -> None:
+        self._chunks.pop(key, None)
+
+    def prefetch(self, key: Hashable) -> None:
+        """Start bringing the chunk to the device, if there is one. Call it before the work that it should overlap."""
+        if key in self:
+            self._chunks[key].prefetch()
+
+    def shared(self) -> ChunkedTensor:
+        """The same chunks and gradient, for a reader that removes chunks as it goes."""
+        other = copy.copy(self)
+        other._chunks, other.node = dict(self._chunks), None
+        return other
+
+    def empty_like(self, store: Store) -> ChunkedTensor:
+        other = ChunkedTensor(store)
+        other.shapes = self.shapes
+        return other
+
+    def release_whole(self) -> None:
+        """After `slicing`: move the chunks into the store, and let go of the whole tensor."""
+        for chunk in self._chunks.values():
+            if isinstance(chunk, _Slice):
+                chunk.move_to(self.store)
+
+    def spans(self, axis: int) -> tuple[Span, ...]:
+        """Where the chunks lie when they are joined along the axis."""
+        return end_to_end(self.shapes[index][0][axis] for index in range(len(self)))
+
+    def pop_whole(self, axis: int) -> Tensor:
+        """Remove all the chunks, and give them joined along the axis."""
+        if len(self) == 1:
+            return self.pop(0)
+        (shape, dtype), spans = self.shapes[0], self.spans(axis)
+        whole = paddle.empty(resized(shape, axis, spans[-1].stop), dtype)
+        for index, span in enumerate(spans):
+            self.prefetch(index + 1)
+            write_span(whole, axis, span, self.pop(index))
+        return whole
+
+
+class _Slice:
+    """A span of a whole tensor, until it is moved into a store."""
+
+    def __init__(self, whole: Tensor, axis: int, span: Span | None) -> None:
+        self._whole, self._axis, self._span = whole, axis, span
+        self._ticket: Ticket | None = None
+
+    def get(self) -> Tensor:
+        if self._ticket is not None:
+            return self._ticket.get()
+        return self._whole if self._span is None else narrow(self._whole, self._axis, self._span)
+
+    def prefetch(self) -> None:
+        if self._ticket is not None:
+            self._ticket.prefetch()
+
+    def move_to(self, store: Store) -> None:
+        if self._ticket is None:
+            self._ticket, self._whole = store.put(self.get()), None
