@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field
 
 from .types import (
     Count,
@@ -114,6 +114,7 @@ class MemoryKeys(Settings):
     recompute: bool = key(False, "keep only each block's input and attention output, and recompute the rest")
     offload: Offload = key("none", "where idle chunks wait: none, host or disk")
     offload_dir: UserPath | None = key(None, "the folder for offload: disk; unset: the temporary folder")
+    offload_device_budget: ByteSize = key(ByteSize(0), "how much of the keys, values and their gradients stays on the device, as 2GiB")
     bf16: bool = key(False, "bfloat16 weights and activations, with float32 master weights")
     fp16: bool = key(False, "float16 weights and activations, with float32 master weights and loss scaling")
     scale_loss: Positive = key(2.0**15, "the first loss scale, with fp16")

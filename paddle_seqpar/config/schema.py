@@ -103,6 +103,7 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
             "mean_noise_span_length": (not model.encoder_layers, "only T5 pre-trains with it"),
             "chat_template": (not model.is_language_model, "only decoders read chats"),
             "offload_dir": (self.offload != "disk", "offload is not disk"),
+            "offload_device_budget": (self.offload == "none", "offload is none"),
             "scale_loss": (not self.fp16, "fp16 is false"),
             "min_lr": (self.lr_scheduler_type == "constant", "lr_scheduler_type is constant"),
             "warmup_ratio": (self.warmup_steps, "warmup_steps is set"),
