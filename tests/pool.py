@@ -72,9 +72,9 @@ def rank_environment(rank, size, port):
 class Pool:
     def __init__(self, size):
         need_ranks(size)
-        # Forking from one process that has imported Paddle saves seconds a rank; CUDA does not survive a fork.
+        # Forking from one process that has made the imports saves seconds a rank; CUDA does not survive a fork.
         context = multiprocessing.get_context("spawn" if GPUS else "forkserver")
-        context.set_forkserver_preload([__name__, "paddle.distributed.fleet.meta_parallel"])
+        context.set_forkserver_preload([__name__, "tests.preload"])
         self.closed = False
         self._held = ExitStack()
         self._ranks = []

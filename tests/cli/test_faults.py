@@ -40,11 +40,16 @@ def assert_loads(checkpoint):
 @pytest.mark.parametrize(
     "fault, offload, cause",
     [
-        ("full disk", "disk", "disk offload could not write in .*idle chunks: File too large; set offload_dir"),
+        pytest.param(
+            "full disk",
+            "disk",
+            "disk offload could not write in .*idle chunks: File too large; set offload_dir",
+            marks=slow,
+        ),
         pytest.param("full disk in backward", "disk", "disk offload could not write in .*too large", marks=slow),
-        ("full disk", "none", "cannot save .*checkpoint-2: .*too large.*free space"),
+        pytest.param("full disk", "none", "cannot save .*checkpoint-2: .*too large.*free space", marks=slow),
         ("kill in a save", "disk", "rank 1 was killed by SIGKILL"),
-        pytest.param("stall", "disk", "rank 1.* within 2 s", marks=cpu_only("the time-out is Gloo's")),
+        pytest.param("stall", "disk", "rank 1.* within 2 s", marks=[slow, cpu_only("the time-out is Gloo's")]),
         pytest.param("another batch", "disk", "Ranks disagree", marks=slow),
     ],
 )
@@ -73,6 +78,7 @@ def test_a_run_that_was_killed_in_a_save_resumes_as_if_unbroken(tmp_path):
     assert names_in(tmp_path / "a/out") == {"checkpoint-1", "checkpoint-2", "checkpoint-3"}
 
 
+@slow
 @on_ranks()
 def test_two_runs_keep_apart_refuse_a_third_in_their_folder_and_save_on_a_signal(tmp_path, capsys):
     endless = {"max_steps": 10**6, "save_steps": None, "offload": "disk", "offload_dir": str(tmp_path / "idle")}

@@ -59,6 +59,7 @@ def test_a_bug_keeps_its_traceback(start, tmp_path, ranks):
     assert err[-1] == f"error: rank {ranks - 1} failed: KeyError: 'lost key'"
 
 
+@slow
 def test_ranks_die_with_a_killed_command(start, tmp_path):
     process = start(2, "wait")
     assert process.stderr.readline().startswith("ready")

@@ -109,7 +109,7 @@ def test_a_pipeline_of_four_matches_one_process():
     np.testing.assert_allclose(run_on_fresh_ranks(4, pipeline_step, 4), [expected] * 4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_a_script_starts_quietly_and_trains(ranks):
     script = """
 import sys, paddle, paddle_seqpar as sp

@@ -40,7 +40,7 @@ MODELS = {
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     },
 }
-LAYOUTS = [{}, {"sep": 2}, {"sep": 4}, {"mp": 2}, {"mp": 2, "sep": 2}]
+LAYOUTS = [{}, {"sep": 2}, pytest.param({"sep": 4}, marks=pytest.mark.slow), {"mp": 2}, {"mp": 2, "sep": 2}]
 IDS = np.random.default_rng(0).integers(67, size=(2, 27))
 DOCUMENTS = np.array([[0] * 11 + [1] * 16, [0] * 20 + [-1] * 7])
 

@@ -25,8 +25,7 @@ def six_steps(name, corpus, folder, replicas=1):
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        ("bert", {"mp": 2, "sep": 2}),
-        ("t5", {"mp": 2, "sep": 2}),
+        *(pytest.param(name, {"mp": 2, "sep": 2}, marks=pytest.mark.slow) for name in ("bert", "t5")),
         ("decoder", {"pp": 2, "sep": 2}),
         ("bert", {"sharding": 2, "sep": 2}),
         ("t5", {"sharding": 2, "sep": 2}),
