@@ -114,7 +114,9 @@ class MemoryKeys(Settings):
     recompute: bool = key(False, "keep only each block's input and attention output, and recompute the rest")
     offload: Offload = key("none", "where idle chunks wait: none, host or disk")
     offload_dir: UserPath | None = key(None, "the folder for offload: disk; unset: the temporary folder")
-    offload_device_budget: ByteSize = key(ByteSize(0), "how much of the keys, values and their gradients stays on the device, as 2GiB")
+    offload_device_budget: ByteSize = key(
+        ByteSize(0), "how much of the keys, values and their gradients stays on the device, as 2GiB"
+    )
     bf16: bool = key(False, "bfloat16 weights and activations, with float32 master weights")
     fp16: bool = key(False, "float16 weights and activations, with float32 master weights and loss scaling")
     scale_loss: Positive = key(2.0**15, "the first loss scale, with fp16")

@@ -39,7 +39,10 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
                 "call init_fleet with the config's degrees first"
             )
     settings = Settings(
-        config.chunk_size, config.recompute, open_store(config.offload, config.offload_dir, config.offload_device_budget), config.kernel
+        config.chunk_size,
+        config.recompute,
+        open_store(config.offload, config.offload_dir, config.offload_device_budget),
+        config.kernel,
     )
     with _default_dtype(config.dtype):
         model = _new_model(architecture, settings, mesh)

@@ -37,13 +37,13 @@ def assert_same_training(ranks, original, mp=1):
             np.testing.assert_allclose(part, expected, atol=2e-5, rtol=0)
 
 
-def test_the_llama_matches_at_mp_2_and_sep_2_under_its_own_fleet():
+@pytest.mark.parametrize("limit", [pytest.param("0.5", marks=pytest.mark.slow), "1e9"])
+def test_the_llama_matches_at_mp_2_and_sep_2_under_its_own_fleet(limit):
     # Clipping would hide a gradient that is too large by a factor, so one run goes without.
-    clipped, free = (train("llama.py", "--max_grad_norm", limit) for limit in ("0.5", "1e9"))
-    assert abs(clipped[0][-1] - free[0][-1]) > 1e-2
-    for limit, original in (("0.5", clipped), ("1e9", free)):
-        ranks = run_on_fresh_ranks(4, train, "llama_seqpar.py", "--mp", "2", "--max_grad_norm", limit)
-        assert_same_training(ranks, original, mp=2)
+    originals = {each: train("llama.py", "--max_grad_norm", each) for each in ("0.5", "1e9")}
+    assert abs(originals["0.5"][0][-1] - originals["1e9"][0][-1]) > 1e-2
+    ranks = run_on_fresh_ranks(4, train, "llama_seqpar.py", "--mp", "2", "--max_grad_norm", limit)
+    assert_same_training(ranks, originals[limit], mp=2)
 
 
 def test_the_converted_llama_still_runs_in_one_process():
