@@ -22,10 +22,11 @@ def positions_in_documents(ids):
     return positions
 
 
-def rotary(x, positions, theta=10000.0):
+def rotary(x, positions, theta=10000.0, interleaved=False):
     half = x.shape[-1] // 2
     angles = paddle.to_tensor(positions[..., None, None] * theta ** (-np.arange(half) / half)).astype(x.dtype)
-    first, second = x[..., :half], x[..., half:]
+    # Scores do not change when q and k have their elements in another order alike.
+    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else (x[..., :half], x[..., half:])
     return paddle.concat(
         [first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1
     )
@@ -49,6 +50,8 @@ def decoder_logits(architecture, weights, ids, documents):
         return x @ weights[f"{name}.weight"] + weights.get(f"{name}.bias", 0)
 
     x = F.embedding(paddle.to_tensor(ids), weights["embedding.tokens.weight"])
+    if a.padding_idx is not None:
+        x = paddle.where(paddle.to_tensor(ids[..., None] == a.padding_idx), x.detach(), x)
     if a.rope is None:
         x = x + F.embedding(paddle.to_tensor(positions), weights["embedding.positions"])
     for n in range(a.num_layers):
@@ -58,7 +61,7 @@ def decoder_logits(architecture, weights, ids, documents):
         if a.qk_norm:
             q, k = norm(q, f"{layer}.q_norm"), norm(k, f"{layer}.k_norm")
         if a.rope:
-            q, k = (rotary(t, positions, a.rope.theta) for t in (q, k))
+            q, k = (rotary(t, positions, a.rope.theta, a.interleaved_rope) for t in (q, k))
         window = a.windows[n] if a.windows else None
         attended = dense_attention(q, k, v, causal=True, window=window, document_ids=documents)
         x = x + linear(attended.flatten(2), f"{layer}.attention.o_proj")

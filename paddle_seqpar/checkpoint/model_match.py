@@ -18,7 +18,7 @@ from .manifest import Manifest, read_manifest
 
 # Changing these is how a context is extended or a run is tuned; the weights keep their meaning.
 _DROPOUTS = {f"{place}_dropout" for place in ("attention", "hidden", "embedding", "activation", "head")}
-_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "problem", *_DROPOUTS}
+_FREE_FIELDS = {"init_std", "bos_token_id", "eos_token_ids", "padding_idx", "problem", *_DROPOUTS}
 _CONTEXT_FIELDS = {"rope", "max_positions", "windows"}
 
 logger = logging.getLogger("paddle_seqpar")

@@ -43,6 +43,7 @@ class Architecture:
     causal: bool = True
     encoder_layers: int = 0  # that many of the layers come first and read the source; the others also attend to it
     rope: Rope | None = None
+    interleaved_rope: bool = False  # a rotary pair is two neighbours, not elements i and i + dim / 2
     buckets: DistanceBuckets | None = None  # without these or rope, positions are learned
     token_types: int = 0
     windows: tuple[int | None, ...] = ()  # one per layer, or empty
@@ -66,6 +67,7 @@ class Architecture:
     num_labels: int = 0  # a classifier's outputs; 0 for a model that predicts tokens
     problem: ProblemType | None = None  # a classifier's loss; without it, each batch's labels decide
     init_std: float = 0.02
+    padding_idx: int | None = None  # looking this token up gives its row of the embedding no gradient
     bos_token_id: int | None = None  # in an encoder-decoder, what starts each target
     eos_token_ids: tuple[int, ...] = ()
 

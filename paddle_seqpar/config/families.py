@@ -51,6 +51,11 @@ class Family(Settings):
     def architecture(self) -> Architecture:
         raise NotImplementedError
 
+    def _padding_idx(self) -> int | None:
+        """As in transformers, a negative id counts from the end of the vocabulary."""
+        pad, size = self.pad_token_id, self.vocab_size
+        return pad % size if pad is not None and -size <= pad < size else None
+
     def _describe(self, activation: str, **rest: Any) -> Architecture:
         eos = self.eos_token_id
         rest["activation"] = _ACTIVATION_SYNONYMS.get(activation, activation)
@@ -115,6 +120,7 @@ class _RotaryDecoder(Family):
             init_std=self.initializer_range,
             norm_eps=self.rms_norm_eps,
             attention_dropout=self.attention_dropout,
+            padding_idx=self._padding_idx(),
             **rest,
         )
 
@@ -186,6 +192,44 @@ class Qwen3(Qwen2):
     def architecture(self) -> Architecture:
         bias = self.attention_bias
         return self._decoder(qkv_bias=bias, out_bias=bias, qk_norm=True, windows=self._windows())
+
+
+class Ernie(_RotaryDecoder):
+    """ERNIE 4.5 without experts."""
+
+    head_class = "Ernie4_5ForCausalLM"
+    fixed: ClassVar[dict[str, Any]] = _RotaryDecoder.fixed | {
+        "rope_interleaved": True,
+        "use_rmsnorm": True,
+        "hidden_dropout_prob": 0.0,
+        "attention_dropout_prob": 0.0,
+    }
+    special_ids = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+    vocab_size: Count = 103424
+    tie_word_embeddings: bool = True
+    bos_token_id: Integer | None = 1
+    eos_token_id: Integer | list[Integer] | None = 2
+    pad_token_id: Integer | None = 0
+    hidden_size: Count = 1024
+    intermediate_size: Count = 3072
+    num_hidden_layers: Count = 18
+    num_attention_heads: Count = 16
+    num_key_value_heads: Count | None = 2
+    head_dim: Count | None = 128
+    max_position_embeddings: Count = 131072
+    rms_norm_eps: Positive = 1e-5
+    rope_theta: Positive = 500000.0
+    use_bias: bool | None = False
+
+    def config_json(self) -> dict[str, Any]:
+        return super().config_json() | {"head_dim": self.architecture().head_dim}  # an absent one would mean 128
+
+    def architecture(self) -> Architecture:
+        if self.attention_dropout:
+            raise UsageError("model.attention_dropout is set, but ernie4_5 has no dropout; remove it")
+        bias = bool(self.use_bias)
+        return self._decoder(qkv_bias=bias, out_bias=bias, mlp_bias=bias, interleaved_rope=True)
 
 
 class GPT2(Family):
@@ -320,6 +364,7 @@ class Bert(Family):
             head_dropout=self.hidden_dropout_prob if self.classifier_dropout is None else self.classifier_dropout,
             num_labels=self._outputs(),
             problem=self.problem_type,
+            padding_idx=self._padding_idx(),
             init_std=self.initializer_range,
         )
 
@@ -409,6 +454,7 @@ FAMILIES: dict[str, type[Family]] = {
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "ernie4_5": Ernie,
     "gpt2": GPT2,
     "bert": Bert,
     "t5": T5,

@@ -38,7 +38,7 @@ class Block(nn.Layer):
         self.window = architecture.windows[index] if architecture.windows else None
         self.scale = None if architecture.scaled_scores else 1.0
         rope = architecture.rope
-        self.rotary = rope and RotaryEmbedding(rope.dim, rope.theta, rope.scaling)
+        self.rotary = rope and RotaryEmbedding(rope.dim, rope.theta, rope.scaling, architecture.interleaved_rope)
         self.attention_norm = Norm(architecture)
         self.attention = projections(architecture, mp)
         if architecture.qk_norm:

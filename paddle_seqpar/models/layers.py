@@ -66,7 +66,7 @@ class TokenTable(VocabParallelEmbedding):
 
     def __init__(self, architecture: Architecture, mp: Group) -> None:
         super().__init__(architecture.vocab_size, architecture.hidden_size, UNSET, mp, sequence_axis=1)
-        self.weight.whole_size = architecture.vocab_size
+        self.weight.whole_size, self.padding_idx = architecture.vocab_size, architecture.padding_idx
 
 
 class Embedding(nn.Layer):

@@ -25,6 +25,7 @@ class VocabParallelEmbedding(paddle.nn.Layer):
     """
 
     checks_ids = True  # which makes the host wait for the device
+    padding_idx: int | None = None  # looking this id up gives its row no gradient
 
     def __init__(
         self,
@@ -46,7 +47,8 @@ class VocabParallelEmbedding(paddle.nn.Layer):
         if self.checks_ids:
             _check_ids(x, self.vocab_size, "Token id")
         local = x.astype("int64") - self.vocab_start_index
-        return Lookup.apply(local, self.weight, self.model_parallel_group, self.sequence_axis)
+        frozen_row = None if self.padding_idx is None else self.padding_idx - self.vocab_start_index
+        return Lookup.apply(local, self.weight, self.model_parallel_group, self.sequence_axis, frozen_row)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         return describe_shards(self, {"weight": 0}, self.model_parallel_group, structured_name_prefix)
@@ -56,9 +58,12 @@ class Lookup(PyLayer):
     """The rows of a table that is split over `group`. Ids count from this rank's first row."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, group: Group, axis: int | None) -> Tensor:
+    def forward(
+        ctx: Any, ids: Tensor, weight: Tensor, group: Group, axis: int | None, frozen_row: int | None = None
+    ) -> Tensor:
         rows = ids.clip(0, weight.shape[0] - 1)
         ctx.rows, ctx.here, ctx.weight, ctx.group, ctx.axis = rows, (rows == ids).unsqueeze(-1), weight, group, axis
+        ctx.frozen_row = frozen_row
         out = paddle.nn.functional.embedding(rows, weight)
         if group.nranks == 1:
             return out
@@ -71,6 +76,8 @@ class Lookup(PyLayer):
         dy = precise(dy if ctx.axis is None else distributed.all_gather(dy, ctx.group, ctx.axis))
         if ctx.group.nranks > 1:
             dy = _masked(dy, ctx.here)
+        if ctx.frozen_row is not None:
+            dy = _masked(dy, (ctx.rows != ctx.frozen_row).unsqueeze(-1))
         # Summed in float32: in half precision a frequent token's row would soon stop growing.
         kept = gradient_sum(weight)
         total = paddle.zeros(weight.shape, accumulator_dtype(weight)) if kept is None else kept

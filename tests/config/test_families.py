@@ -36,6 +36,13 @@ def test_what_sets_each_family_apart():
     assert (gpt2.rope, gpt2.norm, gpt2.activation, gpt2.intermediate_size) == (None, "layer", "gelu_tanh", 192)
 
 
+def test_the_pad_token_is_the_padding_index_where_transformers_makes_it_so():
+    rows = {name: architecture(name, pad_token_id=5).padding_idx for name in FAMILIES}
+    assert rows == dict.fromkeys(FAMILIES, 5) | {"gpt2": None, "t5": None}
+    assert [architecture("llama", pad_token_id=pad).padding_idx for pad in (None, -1, 32000)] == [None, 31999, None]
+    assert architecture("ernie4_5").padding_idx == 257  # not its default of 0, which is an ordinary byte
+
+
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_the_merged_fields_describe_the_same_model(model_type):
     config = load_config({"model": {"model_type": model_type, "vocab_size": "300"}})

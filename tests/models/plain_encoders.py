@@ -29,7 +29,9 @@ def layer_norm(weights, x, name):
 
 def bert_hidden(fields, weights, ids, types):
     heads = fields["num_attention_heads"]
-    x = rows(weights["embedding.tokens.weight"], ids) + rows(weights["embedding.types"], types)
+    x = rows(weights["embedding.tokens.weight"], ids)
+    x = paddle.where(paddle.to_tensor(np.ravel(ids)[:, None] == fields.get("pad_token_id", 257)), x.detach(), x)
+    x = x + rows(weights["embedding.types"], types)
     x = layer_norm(weights, x + weights["embedding.positions"][: len(ids)], "embedding.norm")
     for layer in (f"layers.{n}" for n in range(fields["num_hidden_layers"])):
         attended = attention(weights, f"{layer}.attention", x, x, heads, (x.shape[1] // heads) ** -0.5)

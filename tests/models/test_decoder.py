@@ -29,6 +29,7 @@ MODELS = {
     "tied": {**LLAMA, "num_key_value_heads": 2, "tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
     "mistral": {**LLAMA, "model_type": "mistral", "sliding_window": 5},
     "qwen3": {**LLAMA, "model_type": "qwen3", "head_dim": 8},
+    "ernie": {**LLAMA, "model_type": "ernie4_5", "head_dim": 8, "use_bias": True, "pad_token_id": 42},
     "gpt2": {
         "model_type": "gpt2",
         "vocab_size": 67,

@@ -8,6 +8,7 @@ import pytest
 import paddle_seqpar as sp
 from tests.checkpoint.stored_models import GPT2, LLAMA, naming
 from tests.ranks import run_on_ranks
+from tests.reference import assert_close
 
 pytestmark = pytest.mark.peers
 
@@ -21,6 +22,7 @@ TINY = {
     "mistral": BASE | {"model_type": "mistral", "sliding_window": 5, "head_dim": 4},
     "qwen2": BASE | SLIDING | {"model_type": "qwen2", "rope_scaling": YARN, "tie_word_embeddings": True},
     "qwen3": BASE | SLIDING | {"model_type": "qwen3", "head_dim": 16, "rope_theta": 500.0},
+    "ernie4_5": BASE | {"model_type": "ernie4_5", "head_dim": 16, "use_bias": True},
     "gpt2": GPT2 | {"n_positions": 64, "tie_word_embeddings": False, "bos_token_id": 1, "eos_token_id": 2},
 }
 IDS = np.random.default_rng(0).integers(3, 259, (1, 37))
@@ -35,12 +37,12 @@ def load(folder):
     return model.eval().requires_grad_(False)
 
 
-def save_random(name, folder):
+def save_random(name, folder, **fields):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY[name])).eval().requires_grad_(False)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY[name], **fields)).eval().requires_grad_(False)
     for parameter in model.parameters():
         parameter += 0.25 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="30KB")
@@ -86,6 +88,17 @@ def test_a_tiny_model_matches_when_imported_and_again_when_trained_and_exported(
     np.testing.assert_allclose(trained, run(load(tmp_path / "out"), IDS).logits, atol=2e-4)
     assert np.abs(trained - logits).max() > 0.05
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("né a") == list("né a".encode())
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_the_pad_token_gets_the_gradient_that_it_gets_there(name, tmp_path):
+    pad = int(IDS[0, 3])
+    theirs = save_random(name, tmp_path, pad_token_id=pad).requires_grad_(True)
+    run(theirs, IDS).loss.backward()
+    ours = sp.build_model(naming(tmp_path))
+    ours.eval()
+    ours(IDS, IDS).backward()
+    assert_close(ours.embedding.tokens.weight.grad, theirs.get_input_embeddings().weight.grad.numpy(), 1e-4)
 
 
 def test_beams_match(tmp_path):

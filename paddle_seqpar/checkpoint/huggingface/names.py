@@ -181,6 +181,7 @@ _TABLES: dict[str, Callable[[Architecture], NameTable]] = {
     "mistral": _llama,
     "qwen2": _llama,
     "qwen3": _llama,
+    "ernie4_5": _llama,
     "gpt2": _gpt2,
     "bert": _bert,
     "t5": _t5,
