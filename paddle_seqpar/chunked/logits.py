@@ -103,7 +103,7 @@ class CrossEntropy(Stage):
 
     def _score(self, x: Tensor, weight: Tensor, labels: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The losses of these tokens, and x's gradient if it is wanted. Adds to the weight's and the bias's."""
-        vocabulary, (shards, _), labels = self._vocabulary, labels.shape, labels.reshape([-1])
+        vocabulary, (shards, _), labels = self._vocabulary, labels.shape, cast(labels, paddle.int64).reshape([-1])
         x = cast(distributed.all_gather(x, vocabulary.group) if shards > 1 else x, weight.dtype)
         logits = matmul(x, weight, transpose_b=vocabulary.transposed)
         logits = logits if vocabulary.bias is None else add(logits, vocabulary.bias)

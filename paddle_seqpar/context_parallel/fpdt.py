@@ -140,7 +140,7 @@ class FPDT(Stage):
             add_gradient(self.params[tensor], total)
 
     def new_results(self) -> dict[int, ChunkedTensor]:
-        return {sequence: self.new_output(self._on_device) for sequence in self.options.asking}
+        return {sequence: self.new_output(self._on_device or self.keeps_graphs) for sequence in self.options.asking}
 
     def _receive_qkv(self, step: Step) -> None:
         """Make q, k and v of the chunks that this step is the first to need, and store them for this rank's heads."""

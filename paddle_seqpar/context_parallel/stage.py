@@ -94,8 +94,8 @@ class Stage(ABC):
         return self._read[-1]
 
     def new_output(self, on_device: bool) -> ChunkedTensor:
-        """Where graphs are kept, the next stage's would hold the chunks on the device anyway."""
-        return ChunkedTensor(DeviceStore() if on_device or self.keeps_graphs else self.store)
+        """`on_device` is for an output that will be joined, or that the next stage's graphs will hold anyway."""
+        return ChunkedTensor(DeviceStore() if on_device else self.store)
 
     def _forward(self) -> list[Any]:
         outputs = self.forward()

@@ -45,6 +45,7 @@ class ShardedBatch:
             if (last := int(positions.max())) >= architecture.max_positions:
                 raise UsageError(f"a document reaches position {last}, but the model has {architecture.max_positions}")
             checked_ids(self.whole, "position_ids", architecture.max_positions)
+        self.whole = {name: _narrowed(array) for name, array in self.whole.items()}
 
     @property
     def document_ids(self) -> np.ndarray:
@@ -56,10 +57,10 @@ class ShardedBatch:
         return [self.chunk("position_ids", chunk) for chunk in range(len(self.layout.pieces))]
 
     def chunk(self, name: str, chunk: int, own: bool = False) -> Tensor:
-        """int64 `[batch, tokens]` of this sep rank or, with `own`, this mp rank's share of those."""
+        """Integers `[batch, tokens]` of this sep rank or, with `own`, this mp rank's share of those."""
         places = self.places(chunk)
         places = places[self.layout.mp_group.rank] if own else places.ravel()
-        return upload(take_places(self.whole[name], places).astype(np.int64))
+        return upload(take_places(self.whole[name], places))
 
     def places(self, chunk: int) -> np.ndarray:
         """`[mp, tokens / mp]`: where this sep rank's tokens of a chunk lie in the whole sequence."""
@@ -85,7 +86,7 @@ class Picks:
             takes_all = count > 0.95 * held.shape[1]  # copying would cost more than it saves
             self._rows.append(None if takes_all else upload(rows[mp.rank]))
             by_chunk.append(held if takes_all else np.take_along_axis(held, rows, 1))
-        self.places = np.concatenate(by_chunk, axis=1)
+        self.places = _narrowed(np.concatenate(by_chunk, axis=1))
 
     def take(self, chunk: int, hidden: Tensor) -> Tensor:
         """`[batch, tokens / mp, hidden]` -> `[count, hidden]`."""
@@ -107,7 +108,10 @@ class TokenLabels:
         self.count = int(total) if total.is_integer() else total
         self.picks = Picks(weights != 0, batch)
         places, real = self.picks.places, self.picks.places >= 0
-        self.ids, self.weights = upload(labels.ravel()[places] * real), upload(weights.ravel()[places] * real)
+        self.ids, self.weights = (
+            upload(labels.ravel()[places] * real),
+            upload(weights.ravel()[places] * real),
+        )
 
 
 @dataclass
@@ -131,7 +135,7 @@ class Inputs:
         layout, whole = self.layout, self.batch.whole
         places = [layout.token_order.places(layout.group.rank, rank) for rank in range(layout.mp_group.nranks)]
         labels = np.where(whole.get("loss_mask", True), whole["labels"], IGNORED_LABEL)
-        return upload(take_places(labels, np.concatenate(places), IGNORED_LABEL))
+        return upload(take_places(labels, np.concatenate(places), IGNORED_LABEL).astype(np.int64))
 
 
 @contextmanager
@@ -174,3 +178,9 @@ def checked_ids(batch: Mapping[str, np.ndarray], name: str, count: int, like: st
     if wrong.size:
         raise UsageError(f"{name} holds {wrong[0]}, but the model takes only 0 to {count - 1}")
     return ids.astype(np.int64)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    """A copy, with int32 where that holds the values: at millions of tokens, these arrays are what grows."""
+    fits = array.dtype.kind in "iu" and np.abs(array).max() < 2**31
+    return array.astype(np.int32 if fits else array.dtype)

@@ -81,14 +81,15 @@ class Transformer(nn.Layer):
 
     def embed(self, batch: ShardedBatch) -> ChunkedTensor:
         embedding = self.embedding
-        has_activations = bool(embedding.norm or embedding.rate)  # a lookup alone keeps only the ids for backward
+        # A lookup alone keeps only the ids for backward, so under mp it is not worth a second collective.
+        worth_recomputing = bool(embedding.norm or embedding.rate) or self.mesh.mp.nranks == 1
         return TokenWiseStage(
             lambda chunk: [embedding(batch, chunk)],
             len(batch.layout.pieces),
             [embedding],
             [],
             self.settings.store,
-            recompute=self.settings.recompute and has_activations,
+            recompute=self.settings.recompute and worth_recomputing,
             on_device=not self.offloads_hidden_states,
         ).run()[0]
 

@@ -38,23 +38,24 @@ class DiskStore(Store):
 
 
 class _Write:
-    """A tensor on its way into the file. `source` is dropped once it is there."""
+    """A tensor on its way into the file. A long run has very many, so a finished one keeps only its place."""
 
-    def __init__(self, source: transfers.HostCopy, nbytes: int) -> None:
+    __slots__ = ("abandoned", "error", "nbytes", "offset", "source")
+
+    def __init__(self, source: transfers.HostCopy, offset: int, nbytes: int) -> None:
         self.source: transfers.HostCopy | None = source
-        self.nbytes = nbytes
-        self.abandoned = False
+        self.offset, self.nbytes, self.abandoned = offset, nbytes, False
+        self.error: Exception | None = None
 
-    def run(self, file: ScratchFile, offset: int) -> None:
-        source = self.source
-        if source is not None:
-            source.wait()
-            file.write(_bytes_of(source.tensor), offset)
+    def run(self, file: ScratchFile) -> None:
+        try:
+            if (source := self.source) is not None:
+                source.wait()
+                file.write(_bytes_of(source.tensor), self.offset)
+        except Exception as error:
+            self.error = error
+            raise
         self.source = None
-
-    def abandon(self, file: ScratchFile, offset: int) -> None:
-        self.source, self.abandoned = None, True
-        file.release(offset, self.nbytes)
 
 
 class _Disk:
@@ -75,25 +76,28 @@ class _Disk:
             if error and not write.abandoned:
                 raise error
 
-    def start(self, write: _Write, offset: int) -> Future[None]:
-        done = self.worker.submit(write.run, self.file, offset)
-        self._pending.append((write, done))
-        return done
+    def start(self, write: _Write) -> None:
+        self._pending.append((write, self.worker.submit(write.run, self.file)))
 
 
 _open_disks: weakref.WeakValueDictionary[tuple[int, Path], _Disk] = weakref.WeakValueDictionary()
 
 
 class _OnDisk:
+    __slots__ = ("_disk", "_dtype", "_link", "_shape", "_write")
+
     def __init__(self, tensor: Tensor, disk: _Disk) -> None:
         self._disk, self._link = disk, transfers.link_of(tensor)
-        self._shape, self._dtype = list(tensor.shape), tensor.dtype
+        self._shape, self._dtype = tuple(tensor.shape), tensor.dtype
         nbytes = byte_count(tensor)
         disk.make_room(nbytes)
-        self._write = _Write(self._link.to_host(tensor), nbytes)
-        self._offset = disk.file.reserve(nbytes)
-        self._written = disk.start(self._write, self._offset)
-        weakref.finalize(self, self._write.abandon, disk.file, self._offset).atexit = False
+        self._write = _Write(self._link.to_host(tensor), disk.file.reserve(nbytes), nbytes)
+        disk.start(self._write)
+
+    def __del__(self) -> None:
+        if (write := getattr(self, "_write", None)) is not None:
+            write.source, write.abandoned = None, True
+            self._disk.file.release(write.offset, write.nbytes)
 
     def start_fetch(self) -> Fetch:
         return self._from_memory() or self._start_read()
@@ -101,21 +105,21 @@ class _OnDisk:
     def fetch_now(self) -> Tensor:
         fetch = self._from_memory()
         if fetch is None:  # on this thread, so as not to queue behind writes
-            fetch = self._link.to_device(_read(self._disk.file, self._offset, self._buffer()))
+            fetch = self._link.to_device(_read(self._disk.file, self._write.offset, self._buffer()))
         return fetch()
 
     def _from_memory(self) -> Fetch | None:
-        if self._written.done():
-            self._written.result()
+        if self._write.error is not None:
+            raise self._write.error
         source = self._write.source
         return None if source is None else self._link.to_device(source.tensor)
 
     def _start_read(self) -> Fetch:
-        read, link = self._disk.worker.submit(_read, self._disk.file, self._offset, self._buffer()), self._link
+        read, link = self._disk.worker.submit(_read, self._disk.file, self._write.offset, self._buffer()), self._link
         return lambda: link.to_device(read.result())()
 
     def _buffer(self) -> Tensor:
-        return self._link.host_buffer(self._shape, self._dtype)
+        return self._link.host_buffer(list(self._shape), self._dtype)
 
 
 def _read(file: ScratchFile, offset: int, host: Tensor) -> Tensor:

@@ -29,6 +29,8 @@ class Slot(Protocol):
 class Ticket:
     """The claim on one stored tensor. It frees the tensor when it is garbage collected."""
 
+    __slots__ = ("__weakref__", "_fetch", "_ledger", "_slot")
+
     def __init__(self, slot: Slot, nbytes: int, ledger: dict[int, int]) -> None:
         self._slot: Slot | None = slot
         self._fetch: Fetch | None = None

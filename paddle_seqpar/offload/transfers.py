@@ -32,6 +32,8 @@ def link_of(tensor: Tensor) -> Link:
 class Link:
     """Blocking copies, for any device. Memory that is already the host's is not copied."""
 
+    __slots__ = ("_place", "is_host")
+
     def __init__(self, place: Any) -> None:
         self._place = place
         self.is_host = place is not None and (place.is_cpu_place() or place.is_cuda_pinned_place())

@@ -12,6 +12,7 @@ from tests import plain
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array, assert_close, assert_gradients_close
 
+from .families import BERT, CLASSIFIER, T5
 from .whole import whole_gradients, whole_weights
 
 LLAMA = {
@@ -41,6 +42,7 @@ MODELS = {
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0.0),
     },
 }
+WIDE = {"vocab_size": 1024, "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3}
 LAYOUTS = [{}, {"sep": 2}, pytest.param({"sep": 4}, marks=pytest.mark.slow), {"mp": 2}, {"mp": 2, "sep": 2}]
 IDS = np.random.default_rng(0).integers(67, size=(2, 27))
 DOCUMENTS = np.array([[0] * 11 + [1] * 16, [0] * 20 + [-1] * 7])
@@ -124,30 +126,40 @@ def test_recompute_and_offload_replay_every_dropout():
     assert float(model(IDS, IDS)) == float(model(IDS, IDS))
 
 
-def bytes_per_token(training, **keys):
-    """How much the allocator's peak grows with the length, in hidden states of one rank's tokens."""
-    fields = {**LLAMA, "vocab_size": 1024, "hidden_size": 96, "intermediate_size": 384, "num_hidden_layers": 3}
-    model = sp.build_model({"model": fields, "chunk_size": 512, **keys})
+def bytes_per_token(training, fields=LLAMA | WIDE, **keys):
+    """How much the allocator's peak grows for each further token of the sequence."""
+    model = sp.build_model({"model": fields, "chunk_size": 128, **keys})
     peaks = []
-    for length in (256, 2048, 4096):  # the first makes the gradients
+    for length in (128, 768, 1536):  # the first makes the gradients
         ids = np.zeros((1, length), int)
         core.host_memory_stat_reset_peak_value("Allocated", 0)
-        with paddle.set_grad_enabled(training):
-            loss = model(ids, ids)
+        # With writes pending, the peak would depend on how fast the disk is.
+        with paddle.set_grad_enabled(training), mock.patch.object(disk, "PENDING_BYTES", 0):
+            loss = model(ids, np.zeros(1, int) if "num_labels" in fields else ids)
             if training:
                 loss.backward()
         peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
-    return (peaks[2] - peaks[1]) / (1024 * 96 * 4)
+    return (peaks[2] - peaks[1]) / 768
 
 
 @pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="reads the host allocator")
 @on_ranks(sep=2)
 def test_doubling_the_length_adds_only_a_few_local_hidden_states():
     # Logits would be 10 of them, the feed-forward's activations 12 a layer, and one head's scores over 100.
-    assert bytes_per_token(training=False) < 5
-    assert bytes_per_token(training=True, recompute=True) < 12
-    with mock.patch.object(disk, "PENDING_BYTES", 0):  # or the peak would depend on how fast the disk is
-        assert bytes_per_token(training=True, recompute=True, offload="disk") < 3.5
+    hidden_state = 96 * 4 / 2
+    assert bytes_per_token(training=False) < 5 * hidden_state
+    assert bytes_per_token(training=True, recompute=True) < 12 * hidden_state
+
+
+@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="reads the host allocator")
+@pytest.mark.parametrize("family", ["llama", "bert", "classifier", "t5"])
+@on_ranks(sep=2)
+def test_with_recompute_and_offload_no_hidden_state_is_ever_whole(family):
+    encoder = {"hidden_size": 96, "max_position_embeddings": 1536, "hidden_dropout_prob": 0.1, "num_hidden_layers": 1}
+    fields = {"llama": LLAMA | WIDE, "bert": BERT | encoder, "classifier": CLASSIFIER | encoder}
+    fields = fields.get(family, T5 | {"d_model": 96, "num_layers": 1})
+    for training in (True, False):  # this rank's part of one hidden state would be 192
+        assert bytes_per_token(training, fields, recompute=True, offload="disk") < 40
 
 
 @on_ranks(mp=2, sep=2)
