@@ -1,5 +1,4 @@
-"""Everything that reaches into Paddle's internals to get round a fault, each with its reason.
+"""Every patch of Paddle or the C library, and every use of a private name of Paddle, each with its reason.
 
-Nothing is applied on import. tests/compat/ shows the faults on plain Paddle, so a test fails when a
-workaround can go.
+Nothing is applied on import. A test in tests/compat/ fails when a workaround can go, or when a private name changes.
 """

@@ -13,7 +13,12 @@ WARNING, ERROR = 1, 2
 
 @contextmanager
 def glog_level(least: int) -> Iterator[None]:
-    """Hides the lines of Paddle's C++ log below a level."""
+    """Hides the lines of Paddle's C++ log below a level, by writing to glog's variable.
+
+    Without this, starting two ranks prints 12 lines about stores, and an error in backward one for each nested pass.
+    `paddle.set_flags` refuses the level, and GLOG_minloglevel is read only while Paddle is imported, which a program
+    may have done before it imports us. Redirecting stderr would also hide the cause of a failed start.
+    """
     level = ctypes.c_int()
     with suppress(OSError, ValueError):  # on another build the lines are merely printed
         level = ctypes.c_int.in_dll(ctypes.CDLL(core.libpaddle.__file__), "_ZN3fLI17FLAGS_minloglevelE")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import paddle.distributed as dist
-from paddle.distributed import fleet
 from paddle.distributed.communication.group import Group
 from paddle.distributed.fleet.base.topology import HybridCommunicateGroup
 
 from ..compat.autograd import clean_backward_errors
+from ..compat.fleet_setup import hybrid_group, splits_norm_reduction
 from ..compat.gloo_timeout import extend_timeouts
 from ..errors import UsageError
 
@@ -84,11 +84,6 @@ def world_group() -> Group:
     return _usable(dist.get_group(0) if dist.is_initialized() else None)
 
 
-def hybrid_group() -> HybridCommunicateGroup | None:
-    """Fleet's hybrid communicate group, or None before fleet.init."""
-    return getattr(fleet.fleet, "_hcg", None)
-
-
 def _checked_hybrid_group() -> HybridCommunicateGroup | None:
     hcg = hybrid_group()
     if hcg is not None:
@@ -98,7 +93,7 @@ def _checked_hybrid_group() -> HybridCommunicateGroup | None:
 
 def _check_clipping(hcg: HybridCommunicateGroup) -> None:
     mp, sep = hcg.get_model_parallel_world_size(), hcg.get_sep_parallel_world_size()
-    if mp == 1 or sep == 1 or fleet.fleet._user_defined_strategy.strategy.hybrid_configs.split_norm_comm:
+    if mp == 1 or sep == 1 or splits_norm_reduction():
         return
     if hcg.get_data_parallel_world_size() > 1 and hcg.get_sharding_parallel_world_size() > 1:
         return  # fleet then splits the norm's reduction of its own accord

@@ -155,7 +155,7 @@ def _fill(tensor: Tensor, folder: Path, name: str, stored: StoredTensor, box: _B
     if stored.shape != box.whole_shape:
         raise another_model(folder, f"{name} has shape {stored.shape} there and {box.whole_shape} here")
     stored_dtype = paddle.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype
-    values = np.zeros(tensor.shape, paddle.base.data_feeder.convert_dtype(stored_dtype))
+    values = np.zeros(tensor.shape, str(stored_dtype).removeprefix("paddle."))
     read_box(folder, name, stored, box.start, np.atleast_1d(values)[box.real])
     # Not set_value, which would move the counters that an optimizer keeps on the host.
     tensor.copy_(kernels.cast(paddle.to_tensor(values, place=tensor.place), tensor.dtype), True)

@@ -15,11 +15,11 @@ from typing import Any
 import paddle
 from paddle import Tensor
 from paddle.distributed import fleet
-from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from .. import distributed, kernels
 from ..checkpoint.manifest import DataRecord, Progress
+from ..compat.fleet_setup import unwrapped
 from ..compat.optimizers import scheduler_of
 from ..config.schema import ConfigSource, load_config
 from ..config.types import user_path
@@ -63,7 +63,7 @@ class Engine:
         optimizer: paddle.optimizer.Optimizer | None = None,
         schedule: Schedule | LRScheduler | None = None,
     ) -> None:
-        self.model: Any = model._layers if isinstance(model, MetaParallelBase | paddle.DataParallel) else model
+        self.model: Any = unwrapped(model)
         self.config = load_config(config or {})
         self.seed = self.config.seed
         self.global_step = 0

@@ -12,7 +12,7 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .. import distributed, kernels
-from ..compat.pipeline_steps import one_f_one_b, start_step
+from ..compat.fleet_setup import one_f_one_b, start_step
 from ..compat.tensors import view
 from ..context_parallel.stage import leaf
 from ..models.objectives import Objective

@@ -140,11 +140,17 @@ def faults_in_one_process():
         with socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
             prompt.append(copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
 
+    (doubled := paddle.ones([1]).requires_grad_() * 2).register_hook(lambda _: 1 / 0)
+    with pytest.raises((OSError, ZeroDivisionError)) as caught:
+        doubled.backward()
+    wraps_errors = caught.type is OSError
+
     layer, ends = paddle.nn.Linear(2, 2), []
     layer.bias._register_backward_hook(lambda: core.eager._add_backward_final_hook(lambda: ends.append(1)))
     recompute(layer, recompute(layer, paddle.ones([2]).requires_grad_())).sum().backward()
     layer.bias._register_backward_hook(stock.create_fused_allreduce_gradient_hook([layer.bias], 1))
     return {
+        "an error in backward is wrapped": wraps_errors,
         "only pipelines are wrapped": raises(lambda: fleet.distributed_model(layer)),
         "a store listens on every interface": listening() == {"0.0.0.0"},
         "a store delays small writes": not all(prompt),
