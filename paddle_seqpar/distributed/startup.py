@@ -11,12 +11,12 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.base.topology import HybridCommunicateGroup
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
-from ..compat import chatter, fleet_setup, gloo_groups, gloo_timeout
+from ..compat import autograd, chatter, fleet_setup, gloo_groups, gloo_timeout
 from ..errors import UsageError
 from ..planning.seeds import derive_seed
 from .collectives import broadcast
 from .handshake import agreement
-from .mesh import hybrid_group, pp_group, replica, world_group
+from .mesh import pp_group, replica, world_group
 from .transport import reporting_lost_ranks
 
 _LONGEST_TIMEOUT = 2_000_000  # seconds; NCCL takes it as 32-bit milliseconds
@@ -36,6 +36,7 @@ def prepare_fleet(timeout: float = gloo_timeout.DEFAULT_SECONDS) -> None:
     gloo_groups.correct_global_store()
     if _on_cpu():
         os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
+        autograd.around_backward(reporting_lost_ranks)  # fleet's gradient hooks run collectives of their own
         gloo_groups.give_groups_their_own_stores()
         gloo_groups.route_sends_through_pairs()
         fleet_setup.give_cpu_a_device_id()
@@ -62,7 +63,7 @@ def init_fleet(
     if isinstance(seed, bool) or not isinstance(seed, int):
         raise UsageError(f"seed is {seed!r}. Give a whole number.")
     prepare_fleet(timeout)
-    if hybrid_group() is None:
+    if fleet_setup.hybrid_group() is None:
         with chatter.quiet_start(), reporting_lost_ranks():
             with gloo_groups.yielding_threads() if _on_cpu() else nullcontext():
                 dist.init_parallel_env()

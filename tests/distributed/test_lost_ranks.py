@@ -44,12 +44,17 @@ def test_the_timeout_is_ours(tmp_path, use_fleets_own):
 
 def outlive_a_peer():
     sp.init_fleet(sep=2)
-    distributed.barrier(distributed.sep_group())
+    group, x = distributed.sep_group(), paddle.ones([2]).requires_grad_()
+    losses = [sp.AllGatherOp.apply(x, group=group).sum(), (doubled := x * 2).sum()]
+    doubled.register_hook(lambda grad: dist.all_reduce(grad.clone()).wait())  # as fleet's own hooks do
     if dist.get_rank() == 1:
         time.sleep(0.2)
         os._exit(1)
     with pytest.raises(sp.CommunicationError, match="Rank 0 lost contact with rank 1"):
-        distributed.all_gather(paddle.ones([2]), distributed.sep_group())
+        distributed.all_gather(paddle.ones([2]), group)
+    for loss in losses:
+        with pytest.raises(sp.CommunicationError, match=r"^Rank 0 lost contact with [^\n]*$"):
+            loss.backward()
 
 
 def test_a_dead_peer_is_one_clear_error():
