@@ -32,6 +32,7 @@ class _Passes(threading.local):
     layer: type | None = None  # the PyLayer whose backward ended last
     error: BaseException | None = None  # what it raised
     muted: ExitStack | None = None
+    in_grad = False  # whether paddle.grad started it
     create_graph = False
 
 
@@ -58,6 +59,10 @@ def in_backward() -> bool:
     return _passes.depth > 0
 
 
+def in_paddle_grad() -> bool:
+    return _passes.in_grad
+
+
 def _backward(run: Callable[..., Any], *args: Any) -> Any:
     with ExitStack() as stack:
         for context in () if in_backward() else _contexts:
@@ -66,7 +71,8 @@ def _backward(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def _grad(run: Callable[..., Any], *args: Any) -> Any:
-    outer, _passes.create_graph = _passes.create_graph, args[4]
+    outer = _passes.in_grad, _passes.create_graph
+    _passes.in_grad, _passes.create_graph = True, args[4]
     try:
         return _run_pass(run, *args)
     except ValueError as error:
@@ -78,7 +84,7 @@ def _grad(run: Callable[..., Any], *args: Any) -> Any:
             "all of them, or set stop_gradient on the others, or call backward() and read .grad."
         ) from None
     finally:
-        _passes.create_graph = outer
+        _passes.in_grad, _passes.create_graph = outer
 
 
 def _run_pass(run: Callable[..., Any], *args: Any) -> Any:

@@ -21,6 +21,11 @@ def parameter_table(layer: nn.Layer) -> dict[str, Tensor | None]:
     return layer._parameters
 
 
+def name_like_stock_linear(layer: nn.Layer, name: str | None, weight_attr: object) -> None:
+    """Paddle's parallel linears keep these, and code that wraps them, such as a LoRA layer, reads them."""
+    layer._name, layer._weight_attr = name, weight_attr
+
+
 def has_forward_hooks(layer: nn.Layer) -> bool:
     return bool(layer._forward_pre_hooks or layer._forward_post_hooks)
 

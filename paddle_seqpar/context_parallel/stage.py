@@ -65,6 +65,7 @@ class Stage(ABC):
         """Take the outputs' gradients, and add to the inputs' `grad` and to the parameters' sums."""
 
     def run(self) -> list[Any]:
+        clean_backward_errors()  # even without a graph: fleet's recompute makes that only in backward
         if not self.differentiable:
             with paddle.no_grad(), without_amp():
                 return self._forward()
@@ -248,7 +249,6 @@ def _needs_grad(x: ChunkedTensor, node: Tensor, store: Store) -> ChunkedTensor:
 
 def _add_node(forward: Callable[[], list[Tensor]], backward: Callable[..., Any], inputs: list[Tensor]) -> list[Tensor]:
     """The results of `forward()`, as a function of `inputs` whose gradients `backward` returns."""
-    clean_backward_errors()
     with without_amp():
         outputs = _Node.apply(forward, backward, *inputs)
     outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)

@@ -6,6 +6,7 @@ there. Any other gets its gradient from Paddle's autograd, in `grad`.
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 import paddle
 from paddle import Tensor, nn
 
+from ..compat.autograd import in_paddle_grad
 from ..compat.tensors import after_gradient, parameter_table, share_gradient, view_rows
 from ..kernels import accumulator_dtype, cast, packed
 from .mesh import Mesh
@@ -149,6 +151,12 @@ def _keeper(parameter: Tensor) -> Tensor | None:
     """An alias adds straight into its parameter's `main_grad`, so that the sum never exists twice."""
     while hasattr(getattr(parameter, "alias_of", None), "main_grad"):
         parameter = parameter.alias_of
+    if in_paddle_grad() and hasattr(parameter, "main_grad") and not hasattr(parameter, "alias_of"):
+        warnings.warn(
+            "paddle.grad through a chunked op or parallel layer adds the gradients of its parameters to their "
+            "main_grad, as backward() does. Clear those before the next step.",
+            stacklevel=1,
+        )
     return parameter if hasattr(parameter, "main_grad") else None
 
 

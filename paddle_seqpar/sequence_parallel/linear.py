@@ -12,6 +12,7 @@ from paddle.distributed.fleet.utils import sequence_parallel_utils as stock
 from paddle.incubate.nn.functional import fused_linear
 
 from .. import distributed, kernels
+from ..compat.tensors import name_like_stock_linear
 from ..distributed import Group
 from ..errors import UsageError
 from ..kernels.device import has_cuda_op
@@ -134,12 +135,12 @@ class RowSequenceParallelLinear(stock.RowSequenceParallelLinear):
 
 
 def _set_up(layer: Any, weight_attr: Any, fused: bool, group: Group | None, name: str | None, axis: int) -> Group:
-    paddle.nn.Layer.__init__(layer)
+    paddle.nn.Layer.__init__(layer, dtype=paddle.get_default_dtype())
     layer.model_parallel_group = group = distributed.mp_group(group)
     layer.world_size, layer.rank, layer.is_mp = group.nranks, group.rank, group.nranks > 1
     layer.fuse_matmul_bias, layer.sequence_axis = fused, axis
     layer.linear = fused_linear if fused and is_fused_matmul_bias_supported() else paddle.nn.functional.linear
-    layer._name, layer._weight_attr, layer._dtype = name, weight_attr, paddle.get_default_dtype()
+    name_like_stock_linear(layer, name, weight_attr)
     return group
 
 
@@ -153,4 +154,4 @@ def _share(name: str, features: int, group: Group) -> int:
 
 
 def _zero_bias(layer: paddle.nn.Layer, size: int) -> Tensor:
-    return layer.create_parameter([size], paddle.nn.initializer.Constant(0.0), layer._dtype, is_bias=True)
+    return layer.create_parameter([size], paddle.nn.initializer.Constant(0.0), is_bias=True)

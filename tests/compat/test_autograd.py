@@ -101,9 +101,11 @@ def test_a_caught_error_is_not_kept():
     assert watched() is None
 
 
-def through(op):
+def through(op, main_grad=False):
     """A loss, and all that is trainable in it."""
     x, layer = leaf(), sp.ColumnSequenceParallelLinear(2, 2, has_bias=True, gather_output=False)
+    if main_grad:
+        layer.weight.main_grad, layer.bias.stop_gradient = None, True
     y = {
         "ffn": lambda: sp.chunked_ffn(layer, x, chunk_size=2),
         "recompute": lambda: sp.recompute(layer, x),
@@ -131,3 +133,11 @@ def test_paddle_grad_gives_every_gradient_or_says_what_to_do(op):
 def test_create_graph_is_warned_about():
     with pytest.warns(UserWarning, match="second derivative"):
         paddle.grad(*through("ffn"), create_graph=True)
+
+
+@pytest.mark.parametrize("op", ["ffn", "linear"])
+def test_paddle_grad_says_when_it_adds_to_main_grad(op):
+    loss, (x, *parameters) = through(op, main_grad=True)
+    with pytest.warns(UserWarning, match="adds the gradients of its parameters to their main_grad"):
+        (grad,) = paddle.grad(loss, x)
+    assert grad.abs().sum() > 0 and parameters[0].main_grad is not None
