@@ -17,7 +17,7 @@ from paddle import Tensor
 from ..distributed import Pending
 from ..distributed.param_group import add_gradient
 from ..errors import UsageError
-from ..kernels import Gradients, State, accumulator_dtype, cast
+from ..kernels import Gradients, SoftmaxState, accumulator_dtype, cast
 from ..offload import ChunkedTensor, Store
 from ..planning.schedule import Chunk, Step, Tile, tiles_of
 from .all_to_all import HeadExchange
@@ -81,7 +81,7 @@ class FPDT(Stage):
                 q = self.q.pop(row.queries)
                 if self.keeps_graphs:
                     self.q[row.queries] = q
-                softmax = State.empty(q)
+                softmax = SoftmaxState.empty(q)
                 for keys, upcoming in row.with_upcoming():
                     kv = self.k[keys], self.v[keys]
                     self._prefetch(*upcoming)
@@ -116,7 +116,7 @@ class FPDT(Stage):
 
             retires = any(turn.chunk == step.turn.chunk for turn in step.retire)  # then its gradients leave at once
             for row, (out, dout) in zip(step.rows, incoming.pop(step.turn.chunk).wait()):
-                q, softmax = self.q.pop(row.queries), State(out, self.lse.pop(row.queries))
+                q, softmax = self.q.pop(row.queries), SoftmaxState(out, self.lse.pop(row.queries))
                 dq = _zeros_like(q)
                 for keys, upcoming in row.with_upcoming():
                     kv = self.k[keys], self.v[keys]

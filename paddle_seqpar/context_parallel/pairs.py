@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels import Block, Gradients, State, accumulator_dtype, attention_kernel, cast, narrow, upload
+from ..kernels import ChunkPair, Gradients, SoftmaxState, accumulator_dtype, attention_kernel, cast, narrow, upload
 from ..planning.heads import Heads
 from ..planning.masks import Span
 from ..planning.schedule import Masks, Tile
@@ -69,15 +69,15 @@ class PairAttention:
             self._seeds = {pair: options.dropout and state.seed(self._first_rank, *pair) for pair in options.masks}
         return self.dtype
 
-    def forward(self, queries: Tile, keys: Tile, q: Tensor, kv: tuple[Tensor, Tensor], softmax: State) -> None:
-        self._kernel.forward(q, kv, self._block(queries, keys, q), softmax)
+    def forward(self, queries: Tile, keys: Tile, q: Tensor, kv: tuple[Tensor, Tensor], softmax: SoftmaxState) -> None:
+        self._kernel.forward(q, kv, self._chunk_pair(queries, keys, q), softmax)
 
     def backward(
-        self, queries: Tile, keys: Tile, q: Tensor, kv: Any, softmax: State, dout: Tensor, grads: Gradients
+        self, queries: Tile, keys: Tile, q: Tensor, kv: Any, softmax: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
-        block = self._block(queries, keys, q)
-        grads.dbias = None if block.bias is None else paddle.zeros_like(block.bias)
-        self._kernel.backward(q, kv, block, softmax, dout, grads)
+        chunk_pair = self._chunk_pair(queries, keys, q)
+        grads.dbias = None if chunk_pair.bias is None else paddle.zeros_like(chunk_pair.bias)
+        self._kernel.backward(q, kv, chunk_pair, softmax, dout, grads)
         if grads.dbias is not None:
             if self._dbias is None:
                 self._dbias = paddle.zeros([self._bias_rows.size, self._bias.shape[1]], grads.dbias.dtype)
@@ -93,7 +93,7 @@ class PairAttention:
             total[slice(*self._bias_rows)] = cast(self._dbias, total.dtype)
         return [(bias, total)]
 
-    def _block(self, queries: Tile, keys: Tile, q: Tensor) -> Block:
+    def _chunk_pair(self, queries: Tile, keys: Tile, q: Tensor) -> ChunkPair:
         options, pair, bias = self._options, (queries.chunk.sequence, keys.chunk.sequence), None
         if options.bias is not None and pair == next(iter(options.masks)):
             if not hasattr(self, "_bias"):
@@ -101,7 +101,7 @@ class PairAttention:
             bias = paddle.index_select(self._bias, self._bias_entries(queries.span, keys.span), 1)
         scale = options.head_dim**-0.5 if options.scale is None else options.scale
         heads = self._heads.queries.start, self._heads.group_size
-        return Block(
+        return ChunkPair(
             options.masks[pair], queries.span, keys.span, scale, *heads, options.dropout, int(self._seeds[pair]), bias
         )
 

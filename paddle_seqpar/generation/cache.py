@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from paddle import Tensor
 
-from ..kernels import Block, State, attention_kernel, concat, narrow
+from ..kernels import ChunkPair, SoftmaxState, attention_kernel, concat, narrow
 from ..planning.heads import Heads
 from ..planning.masks import Mask, Span
 
@@ -53,13 +53,13 @@ class KeyValueCache:
     def _attention(self, q: Tensor, mask: Mask, bias: Tensor | None) -> Tensor:
         rows, tokens, _, head_dim = q.shape
         kernel = attention_kernel(q.dtype, head_dim, bias=bias is not None, name=self._kernel_name)
-        scale, state = self._scale or head_dim**-0.5, State.empty(q)
+        scale, state = self._scale or head_dim**-0.5, SoftmaxState.empty(q)
         for span, *kv in self._tiles:
             own_bias = None if bias is None else narrow(bias, 1, Span(span.start, span.stop + tokens - 1))
             first_head, group_size = self._heads.queries.start, self._heads.group_size
-            block = Block(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias)
+            pair = ChunkPair(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias)
             keys, values = (concat([x] * (rows // x.shape[0]), 0) for x in kv)
-            kernel.forward(q, (keys, values), block, state)
+            kernel.forward(q, (keys, values), pair, state)
         return state.out
 
     def select(self, rows: Sequence[int]) -> None:

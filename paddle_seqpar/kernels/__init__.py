@@ -1,4 +1,4 @@
-"""Every op that depends on the device; above all, attention on one block."""
+"""Every op that depends on the device; above all, attention on one pair of chunks."""
 
 from ..compat.runtime import Autocast, autocast_dtype, default_generator, without_amp
 from .activations import activate, gated
@@ -17,7 +17,7 @@ from .device import (
     upload,
     widen,
 )
-from .interface import AttentionKernel, Block, Gradients, State
+from .interface import AttentionKernel, ChunkPair, Gradients, SoftmaxState
 from .matmuls import add_matmul, fused_linear_supported, linear, matmul
 from .norms import layer_norm, rms_norm
 from .rotation import rotate
@@ -31,9 +31,9 @@ __all__ = [
     "KERNEL_NAMES",
     "AttentionKernel",
     "Autocast",
-    "Block",
+    "ChunkPair",
     "Gradients",
-    "State",
+    "SoftmaxState",
     "accumulator_dtype",
     "activate",
     "add",

@@ -1,4 +1,4 @@
-"""Attention on one block: what every kernel takes and gives."""
+"""Attention on one pair of chunks: what every kernel takes and gives."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ KeyValue = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ChunkPair:
     """One span of queries against one span of keys.
 
-    Query head `h` of the block is head `first_head + h` of the model, and `group_size` model heads in a row share a
-    key/value head. The block's key/value heads start at the one that `first_head` reads.
+    Query head `h` of the pair is head `first_head + h` of the model, and `group_size` model heads in a row share a
+    key/value head. The pair's key/value heads start at the one that `first_head` reads.
     """
 
     mask: Mask
@@ -32,26 +32,26 @@ class Block:
     group_size: int = 1
     dropout: float = 0.0
     dropout_key: int = 0  # with the batch row, model head and whole-sequence places, it decides each draw
-    bias: Tensor | None = None  # float32 [heads, sq + sk - 1]; the block's query i and key j add entry j - i + sq - 1
+    bias: Tensor | None = None  # float32 [heads, sq + sk - 1]; the pair's query i and key j add entry j - i + sq - 1
 
     def kv_head_of(self, head: int) -> int:
         return (self.first_head + head) // self.group_size - self.first_head // self.group_size
 
 
 @dataclass
-class State:
+class SoftmaxState:
     """Attention over the keys seen so far. A row that has seen none has output 0 and log-sum-exp -inf."""
 
     out: Tensor  # [batch, sq, heads, dim], normalised; float32 while it runs, and float32 or q's dtype in backward
     lse: Tensor  # float32 [batch, heads, sq]
 
     @classmethod
-    def empty(cls, q: Tensor) -> State:
+    def empty(cls, q: Tensor) -> SoftmaxState:
         batch, tokens, heads, _ = q.shape
         dtype = accumulator_dtype(q)
         return cls(paddle.zeros(q.shape, dtype), paddle.full([batch, heads, tokens], float("-inf"), dtype))
 
-    def merge(self, part: State) -> None:
+    def merge(self, part: SoftmaxState) -> None:
         """Make this the attention over its own keys and those of `part`, whose tensors are used up."""
         largest = paddle.maximum(self.lse, part.lse)
         shift = finite_shift(largest)
@@ -65,7 +65,7 @@ class State:
 
 @dataclass
 class Gradients:
-    """float32 sums, shaped like q, k, v and the block's bias."""
+    """float32 sums, shaped like q, k, v and the pair's bias."""
 
     dq: Tensor
     dk: Tensor
@@ -86,18 +86,20 @@ class AttentionKernel(Protocol):
 
     name: str
 
-    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
-        """Add this block's keys into the running `state`."""
+    def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
+        """Add this pair's keys into the running `state`."""
 
-    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
-        """Add this block's share into `grads`, given the final `state` of all blocks and `dout` in q's dtype."""
+    def backward(
+        self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
+    ) -> None:
+        """Add this pair's share into `grads`, given the final `state` of all pairs and `dout` in q's dtype."""
 
 
 class HeadGroups:
     """Batched kernels need every key/value head to serve equally many query heads. If not, each gets its own copy."""
 
-    def __init__(self, block: Block, heads: int) -> None:
-        self._kv_heads = [block.kv_head_of(head) for head in range(heads)]
+    def __init__(self, pair: ChunkPair, heads: int) -> None:
+        self._kv_heads = [pair.kv_head_of(head) for head in range(heads)]
         self._sizes = list(Counter(self._kv_heads).values())
         self._even = len(set(self._sizes)) == 1
 

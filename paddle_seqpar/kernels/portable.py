@@ -1,4 +1,4 @@
-"""Attention on one block from plain Paddle ops, a tile at a time: any device and any float dtype."""
+"""Attention on one pair of chunks from plain Paddle ops, a tile at a time: any device and any float dtype."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from paddle import Tensor
 from ..compat.runtime import without_amp
 from .device import cast, device_kind, precise, upload
 from .dropout import Dropout
-from .interface import Block, Gradients, HeadGroups, KeyValue, State, finite_shift
+from .interface import ChunkPair, Gradients, HeadGroups, KeyValue, SoftmaxState, finite_shift
 
 # Scores in one tile: few enough for a CPU's cache, and enough to hide an accelerator's launch costs.
 _CPU_TILE_ELEMENTS = 2**19
@@ -29,21 +29,23 @@ class PortableKernel:
     def __init__(self, tile_size: int | None = None) -> None:
         self._tile_size = tile_size
 
-    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
+    def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         with without_amp():
-            tiles = _Tiles(q, kv, block, self._tile_size)
+            tiles = _Tiles(q, kv, pair, self._tile_size)
             for rows, row_tiles in tiles:
-                queries = _heads_first(q[:, rows]) * block.scale
-                running = State(state.out[:, rows], state.lse[:, :, rows])
+                queries = _heads_first(q[:, rows]) * pair.scale
+                running = SoftmaxState(state.out[:, rows], state.lse[:, :, rows])
                 for tile in row_tiles:
                     running.merge(tiles.attend(queries, tile))
                 state.out[:, rows], state.lse[:, :, rows] = running.out, running.lse
 
-    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
+    def backward(
+        self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
+    ) -> None:
         with without_amp():
-            tiles = _Tiles(q, kv, block, self._tile_size)
+            tiles = _Tiles(q, kv, pair, self._tile_size)
             for rows, row_tiles in tiles:
-                queries, douts = _heads_first(q[:, rows]) * block.scale, _heads_first(dout[:, rows])
+                queries, douts = _heads_first(q[:, rows]) * pair.scale, _heads_first(dout[:, rows])
                 delta = (douts * _heads_first(state.out[:, rows])).sum(-1, keepdim=True)
                 row = _QueryRows(queries, douts, delta, finite_shift(state.lse[:, :, rows]).unsqueeze(-1))
                 for tile in row_tiles:
@@ -66,22 +68,22 @@ class _QueryRows(NamedTuple):
 
 
 class _Tiles:
-    """The tiles of one block in which some query sees some key. Scores are `[batch, heads, rows, columns]`."""
+    """The tiles of one pair in which some query sees some key. Scores are `[batch, heads, rows, columns]`."""
 
-    def __init__(self, q: Tensor, kv: KeyValue, block: Block, size: int | None) -> None:
+    def __init__(self, q: Tensor, kv: KeyValue, pair: ChunkPair, size: int | None) -> None:
         batch, _, heads, _ = q.shape
         elements = _CPU_TILE_ELEMENTS if device_kind() == "cpu" else _ACCELERATOR_TILE_ELEMENTS
         self._size = size or max(_SMALLEST_TILE, math.isqrt(elements // (batch * heads)))
-        self._block = block
-        self._groups = HeadGroups(block, heads)
+        self._pair = pair
+        self._groups = HeadGroups(pair, heads)
         self._k, self._v = (_heads_first(self._groups.spread(x)) for x in kv)
-        self._ranges = block.mask.key_ranges(block.queries, block.keys)
+        self._ranges = pair.mask.key_ranges(pair.queries, pair.keys)
         self._device_ranges = upload(self._ranges)
-        self._key_places = upload(np.arange(block.keys.size, dtype=np.int32))
-        self._dropout = Dropout(block, batch, heads) if block.dropout else None
+        self._key_places = upload(np.arange(pair.keys.size, dtype=np.int32))
+        self._dropout = Dropout(pair, batch, heads) if pair.dropout else None
 
     def __iter__(self) -> Iterator[tuple[slice, list[_Tile]]]:
-        for rows in _pieces(0, self._block.queries.size, self._size):
+        for rows in _pieces(0, self._pair.queries.size, self._size):
             first, stop = self._ranges[:, rows, 0], self._ranges[:, rows, 1]
             if stop.any():
                 tiles = [
@@ -91,7 +93,7 @@ class _Tiles:
                 ]
                 yield rows, tiles
 
-    def attend(self, queries: Tensor, tile: _Tile) -> State:
+    def attend(self, queries: Tensor, tile: _Tile) -> SoftmaxState:
         """Attention over this tile's keys alone."""
         scores, visible = self._scores(queries, tile)
         largest = scores.max(-1, keepdim=True)
@@ -100,7 +102,7 @@ class _Tiles:
         if self._dropout:
             weights.multiply_(self._dropout.factors(tile.rows, tile.columns, weights.dtype))
         out = _per_query_head(weights, self._v[:, :, tile.columns]) / total
-        return State(out.transpose([0, 2, 1, 3]), (largest + total.log()).squeeze(-1))
+        return SoftmaxState(out.transpose([0, 2, 1, 3]), (largest + total.log()).squeeze(-1))
 
     def add_gradients(self, row: _QueryRows, tile: _Tile, grads: Gradients) -> None:
         scores, visible = self._scores(row.queries, tile)
@@ -110,7 +112,7 @@ class _Tiles:
             factors = self._dropout.factors(tile.rows, tile.columns, scores.dtype)
             used, dscores = probabilities * factors, dscores.multiply_(factors)
         dscores.subtract_(row.delta).multiply_(probabilities)
-        dq = _per_query_head(dscores, self._k[:, :, tile.columns]) * self._block.scale
+        dq = _per_query_head(dscores, self._k[:, :, tile.columns]) * self._pair.scale
         _add_into(grads.dq, tile.rows, dq.transpose([0, 2, 1, 3]))
         _add_into(grads.dk, tile.columns, self._per_kv_head(dscores, row.queries))
         _add_into(grads.dv, tile.columns, self._per_kv_head(used, row.douts))
@@ -120,8 +122,8 @@ class _Tiles:
     def _scores(self, queries: Tensor, tile: _Tile) -> tuple[Tensor, Tensor | None]:
         """The scores, -inf where masked, and a tensor that is 0 there and 1 elsewhere if any are."""
         scores = _per_query_head(queries, self._k[:, :, tile.columns], transposed=True)
-        if self._block.bias is not None:
-            by_distance = cast(self._block.bias[:, self._distances(tile)], scores.dtype)
+        if self._pair.bias is not None:
+            by_distance = cast(self._pair.bias[:, self._distances(tile)], scores.dtype)
             scores.add_(_spread_by_distance(by_distance, *scores.shape[2:]))
         if not tile.partly_masked:
             return scores, None
@@ -131,8 +133,8 @@ class _Tiles:
         return scores.add_(visible.log()), visible
 
     def _distances(self, tile: _Tile) -> slice:
-        """The entries of the block's bias that this tile reads."""
-        last_query = self._block.queries.size - 1
+        """The entries of the pair's bias that this tile reads."""
+        last_query = self._pair.queries.size - 1
         return slice(
             tile.columns.start - tile.rows.stop + 1 + last_query, tile.columns.stop - tile.rows.start + last_query
         )

@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from ..planning.masks import PADDING, Documents, Mask, Span
 from .device import accumulator_dtype, cast, upload
-from .interface import AttentionKernel, Block, Gradients, State
+from .interface import AttentionKernel, ChunkPair, Gradients, SoftmaxState
 from .portable import PortableKernel
 
 # Both spans cross a flash kernel's tile edge without ending on one.
@@ -19,10 +19,10 @@ _BATCH, _HEADS, _KV_HEADS = 2, 4, 2
 def verify_kernel(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> float:
     """The kernel's largest error against the portable kernel, as a share of the size of the result; inf for a NaN.
 
-    It covers the output, log-sum-exp, dq, dk and dv of two merged blocks with grouped heads: once causal, and once
+    It covers the output, log-sum-exp, dq, dk and dv of two merged pairs with grouped heads: once causal, and once
     with documents, padding and a window too. Compare it with `kernel_tolerance(dtype)`.
     """
-    results = (run_sample_blocks(each, dtype, head_dim) for each in (kernel, PortableKernel()))
+    results = (run_sample_pairs(each, dtype, head_dim) for each in (kernel, PortableKernel()))
     return max(relative_error(got.numpy(), want.numpy()) for got, want in zip(*results))
 
 
@@ -32,7 +32,7 @@ def kernel_tolerance(dtype: paddle.dtype | str) -> float:
     return {"bfloat16": 3e-2, "float16": 5e-3}.get(str(dtype).removeprefix("paddle."), 2e-3)
 
 
-def run_sample_blocks(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> list[Tensor]:
+def run_sample_pairs(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> list[Tensor]:
     """Everything that the kernel computes for fixed inputs. It draws nothing from Paddle's generator."""
     rng = np.random.default_rng(0)
 
@@ -46,13 +46,13 @@ def run_sample_blocks(kernel: AttentionKernel, dtype: paddle.dtype | str, head_d
     kvs = {span: (draw(span, _KV_HEADS), draw(span, _KV_HEADS)) for span in (_EARLIER, _QUERIES)}
     results = []
     for mask in (Mask(causal=True), _packed_mask()):
-        blocks = [Block(mask, _QUERIES, span, head_dim**-0.5, group_size=_HEADS // _KV_HEADS) for span in kvs]
-        state, dq = State.empty(q), zeros_like(q)
-        for block in blocks:
-            kernel.forward(q, kvs[block.keys], block, state)
-        for block in blocks:
-            grads = Gradients(dq, *map(zeros_like, kvs[block.keys]))
-            kernel.backward(q, kvs[block.keys], block, state, dout, grads)
+        pairs = [ChunkPair(mask, _QUERIES, span, head_dim**-0.5, group_size=_HEADS // _KV_HEADS) for span in kvs]
+        state, dq = SoftmaxState.empty(q), zeros_like(q)
+        for pair in pairs:
+            kernel.forward(q, kvs[pair.keys], pair, state)
+        for pair in pairs:
+            grads = Gradients(dq, *map(zeros_like, kvs[pair.keys]))
+            kernel.backward(q, kvs[pair.keys], pair, state, dout, grads)
             dq = grads.dq
             results += [grads.dk, grads.dv]
         results += [state.out, state.lse, dq]
@@ -60,7 +60,7 @@ def run_sample_blocks(kernel: AttentionKernel, dtype: paddle.dtype | str, head_d
 
 
 def _packed_mask() -> Mask:
-    """Some queries see both blocks, some only their own, and some nothing."""
+    """Some queries see both pairs, some only their own, and some nothing."""
     ids = np.stack([np.repeat([0, 1, 2, PADDING], [30, 220, 70, 16]), np.repeat([0, 1], [150, 186])])
     documents = Documents(ids)
     return Mask(causal=True, window=100, query_documents=documents, key_documents=documents)

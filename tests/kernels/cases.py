@@ -6,7 +6,7 @@ from itertools import pairwise, product
 import numpy as np
 import paddle
 
-from paddle_seqpar.kernels import Block, Gradients, State, accumulator_dtype
+from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, accumulator_dtype
 from paddle_seqpar.planning.masks import Documents, Mask, Span
 
 from .. import reference
@@ -95,7 +95,9 @@ class Run:
     def block(self, queries, keys):
         p = self.problem
         bias = None if self.bias is None else paddle.to_tensor(self.bias[:, self.distances(queries, keys)].copy())
-        return Block(self.mask, queries, keys, p.scale, p.first_head, p.group_size, p.dropout, self.dropout_key, bias)
+        return ChunkPair(
+            self.mask, queries, keys, p.scale, p.first_head, p.group_size, p.dropout, self.dropout_key, bias
+        )
 
     def through(self, kernel):
         p = self.problem
@@ -107,7 +109,7 @@ class Run:
         wide = accumulator_dtype(q[query_spans[0]])
         dq, dk, dv = ({span: paddle.zeros(x.shape, wide) for span, x in parts.items()} for parts in (q, k, v))
         dbias = None if self.bias is None else np.zeros(self.bias.shape)
-        states = {span: State.empty(x) for span, x in q.items()}
+        states = {span: SoftmaxState.empty(x) for span, x in q.items()}
         for rows, columns in product(query_spans, key_spans):
             kernel.forward(q[rows], (k[columns], v[columns]), self.block(rows, columns), states[rows])
         for rows, columns in product(query_spans, key_spans):

@@ -92,7 +92,7 @@ def test_the_portable_kernel_makes_no_host_synchronisation_either():
 
 
 def attend_and_differentiate(kernel, x, block):
-    state, grads = kernels.State.empty(x), kernels.Gradients(*(paddle.zeros(x.shape) for _ in "qkv"))
+    state, grads = kernels.SoftmaxState.empty(x), kernels.Gradients(*(paddle.zeros(x.shape) for _ in "qkv"))
     kernel.forward(x, (x, x), block, state)
     kernel.backward(x, (x, x), block, state, x, grads)
 

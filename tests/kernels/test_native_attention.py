@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from paddle_seqpar.errors import UsageError
-from paddle_seqpar.kernels import Block, Gradients, State, native
+from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, native
 from paddle_seqpar.kernels.native import library
 from paddle_seqpar.planning.masks import Documents, Mask, Span
 
@@ -48,9 +48,9 @@ def check(kernel, rng, sq, sk, dim, *, batch=1, kv_heads=1, group=1, dtype="floa
     for keys in (span for span in (Span(cut, sk), Span(0, cut)) if span.size):
         part = None if bias is None else as_tensor(bias[own, keys.start : keys.stop + sq - 1])
         kv = tuple(as_tensor(x[:, slice(*keys), own_kv], dtype) for x in (k, v))
-        blocks.append((kv, Block(mask, Span(0, sq), keys, scale, first_head, group, dropout, DROPOUT_KEY, part)))
+        blocks.append((kv, ChunkPair(mask, Span(0, sq), keys, scale, first_head, group, dropout, DROPOUT_KEY, part)))
 
-    state, dq = State.empty(q), paddle.zeros(q.shape)
+    state, dq = SoftmaxState.empty(q), paddle.zeros(q.shape)
     dk, dv, dbias = np.zeros_like(k), np.zeros_like(v), np.zeros((heads, sq + sk - 1))
     for kv, block in blocks:
         kernel.forward(q, kv, block, state)
@@ -123,8 +123,8 @@ def test_every_half_precision_value_is_read_exactly(kernel, dtype):
     bits = paddle.to_tensor(np.arange(2**16, dtype=np.uint16).view(np.int16).reshape(256, 1, 1, 256))
     v = bits.view(dtype)
     q = paddle.zeros(v.shape)
-    state = State.empty(q)
-    kernel.forward(q, (q, v), Block(Mask(), Span(0, 1), Span(0, 1), 1.0), state)
+    state = SoftmaxState.empty(q)
+    kernel.forward(q, (q, v), ChunkPair(Mask(), Span(0, 1), Span(0, 1), 1.0), state)
     expected = as_array(v)
     np.testing.assert_array_equal(as_array(state.out), np.where(np.abs(expected) < 2.0**-126, 0, expected))
 
@@ -134,20 +134,20 @@ def test_overflow_shows_in_the_output(kernel, poisoned, value):
     arrays = np.ones((3, 1, 40, 1, 8))
     arrays[poisoned, 0, 17, 0, 3] = value
     q, k, v = map(as_tensor, arrays)
-    state = State.empty(q)
-    kernel.forward(q, (k, v), Block(Mask(), Span(0, 40), Span(0, 40), 1.0), state)
+    state = SoftmaxState.empty(q)
+    kernel.forward(q, (k, v), ChunkPair(Mask(), Span(0, 40), Span(0, 40), 1.0), state)
     assert not np.isfinite(as_array(state.out)[0, 17]).all()
 
 
 def test_tensors_that_do_not_fit_the_block_are_refused(kernel):
-    q, block = paddle.zeros([1, 8, 2, 4]), Block(Mask(), Span(0, 8), Span(0, 8), 1.0)
+    q, block = paddle.zeros([1, 8, 2, 4]), ChunkPair(Mask(), Span(0, 8), Span(0, 8), 1.0)
     with pytest.raises(UsageError, match=r"needs v .* \[1, 8, 2, 4\], got .* \[1, 7, 2, 4\]"):
-        kernel.forward(q, (q, q[:, :7]), block, State.empty(q))
+        kernel.forward(q, (q, q[:, :7]), block, SoftmaxState.empty(q))
     with pytest.raises(UsageError, match=r"needs k .* got .*float64"):
-        kernel.forward(q, (q.astype("float64"), q), block, State.empty(q))
+        kernel.forward(q, (q.astype("float64"), q), block, SoftmaxState.empty(q))
     wide = paddle.zeros([1, 8, 2, 257])
     with pytest.raises(UsageError, match="at most 256"):
-        kernel.forward(wide, (wide, wide), block, State.empty(wide))
+        kernel.forward(wide, (wide, wide), block, SoftmaxState.empty(wide))
 
 
 def test_the_instruction_set_can_be_forced(monkeypatch):

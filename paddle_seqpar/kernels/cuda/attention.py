@@ -1,4 +1,4 @@
-"""Turns a block into one flash-attention call, and merges the result in float32."""
+"""Turns a pair of chunks into one flash-attention call, and merges the result in float32."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ...compat.runtime import without_amp
 from ...errors import UsageError
 from ...planning.seeds import derive_seed
 from ..device import ALIGNMENT_BYTES, cast, upload
-from ..interface import Block, Gradients, HeadGroups, KeyValue, State
+from ..interface import ChunkPair, Gradients, HeadGroups, KeyValue, SoftmaxState
 from .flash_ops import GENERATIONS, Call
 
 HEAD_DIM_MULTIPLE = 8
@@ -19,7 +19,7 @@ HEAD_DIM_MULTIPLE = 8
 class CudaKernel:
     """FlashAttention-2 or -3, by `version`, on float16 or bfloat16.
 
-    Dropout is drawn by the op, from a seed that the block's key and place fix. So backward and recompute replay it,
+    Dropout is drawn by the op, from a seed that the pair's key and place fix. So backward and recompute replay it,
     but the draws change with the chunk size and the head split.
     """
 
@@ -29,20 +29,22 @@ class CudaKernel:
         self.version = version
         self._flash = GENERATIONS[version]
 
-    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
+    def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         with without_amp():
-            call = self._call(q, kv, block, HeadGroups(block, q.shape[2]))
+            call = self._call(q, kv, pair, HeadGroups(pair, q.shape[2]))
             if call is None:
                 return
             out, lse = self._flash.forward(call)
             if call.bounds is not None:
                 lse = _where_empty(lse, float("-inf"))
-            state.merge(State(_unpadded(out, q), lse))
+            state.merge(SoftmaxState(_unpadded(out, q), lse))
 
-    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
+    def backward(
+        self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
+    ) -> None:
         with without_amp():
-            groups = HeadGroups(block, q.shape[2])
-            call = self._call(q, kv, block, groups)
+            groups = HeadGroups(pair, q.shape[2])
+            call = self._call(q, kv, pair, groups)
             if call is None:
                 return
             # An empty row's scores are all -inf, so any finite log-sum-exp gives it probabilities of 0.
@@ -52,17 +54,17 @@ class CudaKernel:
             grads.dk.add_(groups.collect(_unpadded(dk, q)))
             grads.dv.add_(groups.collect(_unpadded(dv, q)))
 
-    def _call(self, q: Tensor, kv: KeyValue, block: Block, groups: HeadGroups) -> Call | None:
-        """None if no query of the block sees any of its keys."""
-        if block.bias is not None or (block.dropout and self.version == 3):
+    def _call(self, q: Tensor, kv: KeyValue, pair: ChunkPair, groups: HeadGroups) -> Call | None:
+        """None if no query of the pair sees any of its keys."""
+        if pair.bias is not None or (pair.dropout and self.version == 3):
             raise UsageError(
-                f"FlashAttention-{self.version} takes no {'dropout' if block.bias is None else 'bias'}; "
+                f"FlashAttention-{self.version} takes no {'dropout' if pair.bias is None else 'bias'}; "
                 "tell attention_kernel that there is one, and it will choose a kernel that does"
             )
-        first, stop = np.moveaxis(block.mask.query_ranges(block.queries, block.keys), -1, 0)
+        first, stop = np.moveaxis(pair.mask.query_ranges(pair.queries, pair.keys), -1, 0)
         if not stop.any():
             return None
-        batch, queries, keys = q.shape[0], block.queries.size, block.keys.size
+        batch, queries, keys = q.shape[0], pair.queries.size, pair.keys.size
         to_the_last_query = bool((stop == queries).all())
         unmasked = to_the_last_query and not first.any()
         causal = to_the_last_query and not unmasked and queries == keys and bool((first == np.arange(keys)).all())
@@ -70,8 +72,8 @@ class CudaKernel:
         if not (unmasked or causal):
             bounds = upload(np.broadcast_to(np.stack([stop, first], axis=-1)[:, None], (batch, 1, keys, 2)))
         k, v = (_padded(groups.spread(x)) for x in kv)
-        seed = derive_seed(*map(int, (block.dropout_key, block.first_head, block.queries.start, block.keys.start)))
-        return Call(_padded(q), k, v, float(block.scale), causal, bounds, float(block.dropout), seed)
+        seed = derive_seed(*map(int, (pair.dropout_key, pair.first_head, pair.queries.start, pair.keys.start)))
+        return Call(_padded(q), k, v, float(pair.scale), causal, bounds, float(pair.dropout), seed)
 
 
 def padded_head_dim(head_dim: int) -> int:

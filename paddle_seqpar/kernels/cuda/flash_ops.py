@@ -18,13 +18,13 @@ InputGradients = tuple[Tensor, Tensor, Tensor]  # float32 dq, dk and dv
 
 
 class Call(NamedTuple):
-    """What the forward and the backward of one block share. The head dimension is a multiple of 8."""
+    """What the forward and the backward of one pair share. The head dimension is a multiple of 8."""
 
     q: Tensor
     k: Tensor
     v: Tensor
     scale: float
-    causal: bool  # only on square blocks: the generations align the triangle differently on others
+    causal: bool  # only on square pairs: the generations align the triangle differently on others
     bounds: Tensor | None  # int32 [batch, 1, sk, 2]: a key is hidden from rows >= the first or < the second
     dropout: float
     seed: int

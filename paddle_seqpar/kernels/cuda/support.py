@@ -10,7 +10,7 @@ import paddle
 from ...config.architecture import MAX_HEAD_DIM
 from ...errors import UsageError
 from ..device import HALF_DTYPES, has_cuda_op
-from ..verify import run_sample_blocks
+from ..verify import run_sample_pairs
 from .attention import CudaKernel, padded_head_dim
 from .flash_ops import GENERATIONS
 
@@ -59,7 +59,7 @@ def _trial_failure(version: int, dtype: paddle.dtype, head_dim: int) -> str | No
     if missing := [op for op in GENERATIONS[version].ops if not has_cuda_op(op)]:
         return f"this build of Paddle has no {missing[0]} kernel"
     try:
-        run_sample_blocks(CudaKernel(version), dtype, head_dim)
+        run_sample_pairs(CudaKernel(version), dtype, head_dim)
     except (RuntimeError, OSError, ValueError) as error:  # what Paddle's C++ errors become
         return f"a trial call of FlashAttention-{version} failed: {' '.join(str(error).split())[:300]}"
     return None

@@ -1,4 +1,4 @@
-"""Flash attention on one block, in our own C++."""
+"""Flash attention on one pair of chunks, in our own C++."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from paddle import Tensor
 
 from ...config.architecture import MAX_HEAD_DIM
 from ...errors import UsageError
-from ..interface import Block, Gradients, KeyValue, State
+from ..interface import ChunkPair, Gradients, KeyValue, SoftmaxState
 from .library import FLOAT_TYPES, Input, choose, expect, fields
 
 
@@ -33,31 +33,33 @@ class NativeKernel:
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set, self.library = choose(instruction_set)
 
-    def forward(self, q: Tensor, kv: KeyValue, block: Block, state: State) -> None:
+    def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         state.out = expect("the running output", state.out, q.shape)
         state.lse = _checked_lse(state, q)
-        self._run("attention_forward", q, kv, block, out=state.out.data_ptr(), lse=state.lse.data_ptr())
+        self._run("attention_forward", q, kv, pair, out=state.out.data_ptr(), lse=state.lse.data_ptr())
 
-    def backward(self, q: Tensor, kv: KeyValue, block: Block, state: State, dout: Tensor, grads: Gradients) -> None:
+    def backward(
+        self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
+    ) -> None:
         out, lse = expect("the output", state.out, q.shape, FLOAT_TYPES), _checked_lse(state, q)
         dout = expect("dout", dout, q.shape, FLOAT_TYPES)
         grads.dq = expect("dq", grads.dq, q.shape)
         grads.dk, grads.dv = expect("dk", grads.dk, kv[0].shape), expect("dv", grads.dv, kv[1].shape)
         written = {"dq": grads.dq, "dk": grads.dk, "dv": grads.dv}
-        if block.bias is not None and grads.dbias is not None:
-            written["dbias"] = grads.dbias = expect("dbias", grads.dbias, block.bias.shape)
+        if pair.bias is not None and grads.dbias is not None:
+            written["dbias"] = grads.dbias = expect("dbias", grads.dbias, pair.bias.shape)
         pointers = {name: x.data_ptr() for name, x in {**written, "lse": lse}.items()}
-        self._run("attention_backward", q, kv, block, dout=Input.of(dout), final_out=Input.of(out), **pointers)
+        self._run("attention_backward", q, kv, pair, dout=Input.of(dout), final_out=Input.of(out), **pointers)
 
-    def _run(self, operation: str, q: Tensor, kv: KeyValue, block: Block, **tensors: Input | int) -> None:
+    def _run(self, operation: str, q: Tensor, kv: KeyValue, pair: ChunkPair, **tensors: Input | int) -> None:
         batch, _, heads, dim = q.shape
         if dim > MAX_HEAD_DIM:
             raise UsageError(f"the head dimension is {dim}, but the native kernel takes at most {MAX_HEAD_DIM}")
-        queries, keys, kv_heads = block.queries.size, block.keys.size, block.kv_head_of(heads - 1) + 1
+        queries, keys, kv_heads = pair.queries.size, pair.keys.size, pair.kv_head_of(heads - 1) + 1
         q = expect("q", q, [batch, queries, heads, dim], FLOAT_TYPES)
         k, v = (expect(name, x, [batch, keys, kv_heads, dim], FLOAT_TYPES) for name, x in zip("kv", kv))
-        bias = None if block.bias is None else expect("the bias", block.bias, [heads, queries + keys - 1])
-        ranges = block.mask.key_ranges(block.queries, block.keys).copy(order="C")
+        bias = None if pair.bias is None else expect("the bias", pair.bias, [heads, queries + keys - 1])
+        ranges = pair.mask.key_ranges(pair.queries, pair.keys).copy(order="C")
         if len(ranges) not in (1, batch):
             raise UsageError(f"the document ids have {len(ranges)} rows, but the batch has {batch}")
         if not (batch and heads and dim and ranges.any()):
@@ -75,18 +77,18 @@ class NativeKernel:
             kv_heads=kv_heads,
             dim=dim,
             range_rows=len(ranges),
-            first_head=block.first_head,
-            group_size=block.group_size,
-            first_query_place=block.queries.start,
-            first_key_place=block.keys.start,
-            dropout_key=block.dropout_key,
-            dropout=block.dropout,
-            scale=block.scale,
+            first_head=pair.first_head,
+            group_size=pair.group_size,
+            first_query_place=pair.queries.start,
+            first_key_place=pair.keys.start,
+            dropout_key=pair.dropout_key,
+            dropout=pair.dropout,
+            scale=pair.scale,
             **tensors,
         )
         self.library.run(operation, arguments)
 
 
-def _checked_lse(state: State, q: Tensor) -> Tensor:
+def _checked_lse(state: SoftmaxState, q: Tensor) -> Tensor:
     batch, queries, heads, _ = q.shape
     return expect("the log-sum-exp", state.lse, [batch, heads, queries])
