@@ -2,6 +2,7 @@
 from .checkpoint.exporting import export as export
 from .chunked.ffn import chunked_ffn as chunked_ffn
 from .chunked.loss import chunked_cross_entropy as chunked_cross_entropy
+from .chunked.loss import token_log_probs as token_log_probs
 from .chunked.recompute import recompute as recompute
 from .context_parallel.attention import fpdt_attention as fpdt_attention
 from .context_parallel.batch import shard_batch as shard_batch

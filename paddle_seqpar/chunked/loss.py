@@ -1,9 +1,10 @@
-"""Cross entropy without the whole logits: its arguments and reductions."""
+"""Cross entropy and log-probabilities without the whole logits: their arguments and reductions."""
 
 from __future__ import annotations
 
 import math
 import zlib
+from numbers import Real
 from typing import Any
 
 import paddle
@@ -61,6 +62,72 @@ def chunked_cross_entropy(
         vocab_size: the real size, where the shards are padded.
         offload: where hidden's gradient waits for backward, as in `fpdt_attention`.
     """
+    loss, *per_token = _run_head(
+        "chunked_cross_entropy", hidden, weight, labels, bias, layout, ignore_index, transpose_weight, vocab_size,
+        chunk_size, mp_group, offload, loss_mask=loss_mask, reduction=reduction, return_per_token=return_per_token,
+        group=group,
+    )  # fmt: skip
+    return (loss, *per_token) if return_per_token else loss
+
+
+def token_log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Any,
+    bias: Tensor | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+    *,
+    layout: SequenceLayout | None = None,
+    ignore_index: int = -100,
+    transpose_weight: bool | None = None,
+    vocab_size: int | None = None,
+    chunk_size: int | None = None,
+    mp_group: Group | None = None,
+    offload: Offload = None,
+) -> Any:
+    """The log-probability of each label under `softmax((hidden @ weight + bias) / temperature)`.
+
+    The result is float32 and shaped like the labels, `[batch, this rank's tokens]`, which are already shifted. It is 0
+    at `ignore_index` and on the layout's padding. With `entropy` the result is a pair, whose second tensor is the
+    entropy at each of those tokens. Both have gradients. The other arguments are those of `chunked_cross_entropy`.
+
+    Only `chunk_size` tokens' logits exist at a time, and backward makes them again.
+    """
+    losses, *entropies = _run_head(
+        "token_log_probs", hidden, weight, labels, bias, layout, ignore_index, transpose_weight, vocab_size,
+        chunk_size, mp_group, offload, temperature=temperature, entropy=entropy,
+    )  # fmt: skip
+    return (0 - losses, *entropies) if entropy else 0 - losses
+
+
+def check_temperature(temperature: Any) -> None:
+    if isinstance(temperature, bool) or not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        raise UsageError(f"temperature must be a number above 0, got {temperature!r}")
+
+
+def _run_head(
+    subject: str,
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Any,
+    bias: Tensor | None,
+    layout: SequenceLayout | None,
+    ignore_index: int,
+    transpose_weight: bool | None,
+    vocab_size: int | None,
+    chunk_size: int | None,
+    mp_group: Group | None,
+    offload: Offload,
+    *,
+    loss_mask: Any = None,
+    reduction: str = "none",
+    return_per_token: bool = False,
+    group: Group | None = None,
+    temperature: float = 1.0,
+    entropy: bool = False,
+) -> list[Tensor]:
+    """The loss, and then each token's loss or entropy if that was asked for."""
     layout, axis = cut_by(labels) if layout in (None, cut_by(labels)[0]) else (layout, 1)
     group = distributed.sep_group(layout.group if layout is not None and group is None else group)
     is_split = mp_group is not None or getattr(weight, "is_distributed", False)
@@ -71,11 +138,12 @@ def chunked_cross_entropy(
     gathers = sharers.nranks > 1 and mp_group.nranks > 1
     asked = distributed.solo_group() if reduction == "none" else group
     with (
-        distributed.agreement(mp_group, "chunked_cross_entropy") as facts,
-        distributed.agreement(asked, "chunked_cross_entropy"),
+        distributed.agreement(mp_group, subject) as facts,
+        distributed.agreement(asked, subject),
     ):
         if reduction not in REDUCTIONS:
             raise UsageError(f"reduction is {reduction!r}; use {', '.join(REDUCTIONS)}")
+        check_temperature(temperature)
         if gathers and sharers.ranks != mp_group.ranks:
             raise UsageError(f"the vocabulary is on ranks {mp_group.ranks}, but layout.mp_group is {sharers.ranks}")
         transposed = _is_transposed(weight, hidden, transpose_weight)
@@ -94,7 +162,8 @@ def chunked_cross_entropy(
         tokens = default_loss_tokens(device_kind(), columns) if chunk_size is None else chunk_size
         size = max(positive_int(tokens, "chunk_size") // by_rank[1], 1)
         store = open_store(offload)
-        facts.update(hidden=list(hidden.shape), labels=list(labels.shape), chunk_size=size)
+        facts.update(hidden=list(hidden.shape), labels=list(labels.shape), chunk_size=size, temperature=temperature)
+        facts.update(entropy=bool(entropy))
         facts["the checksum of labels (pass layout= if it gave each rank its own)"] = None if gathers else checksum
 
     weights = counted.astype(dtype) * (1 if loss_mask is None else loss_mask.detach().astype(dtype))
@@ -106,9 +175,9 @@ def chunked_cross_entropy(
     outer, shards, inner = by_rank
     by_shard = (x.reshape(by_rank).transpose([1, 0, 2]).reshape([shards, -1]) for x in (targets, weights))
     rows = split(hidden.reshape([-1, hidden.shape[-1]]), cut_into(outer * inner, size), 0, store)
-    vocabulary = Vocabulary(weight, bias, transposed, vocab_size, mp_group)
-    stage = CrossEntropy(rows, vocabulary, next(by_shard), next(by_shard), size, store, per_token=reduction == "none")
-    (loss,) = stage.run()
+    vocabulary = Vocabulary(weight, bias, transposed, vocab_size, mp_group, float(temperature))
+    stage = CrossEntropy(rows, vocabulary, next(by_shard), next(by_shard), size, store, reduction == "none", entropy)
+    loss, *entropies = stage.run()
 
     def like_labels(losses: Tensor) -> Tensor:
         by_token = losses.reshape([shards, outer, inner]).transpose([1, 0, 2]).reshape([-1])
@@ -122,7 +191,7 @@ def chunked_cross_entropy(
             loss = sum_over_ranks(loss, *groups)
         else:
             loss = mean_over_ranks(loss, weights.sum(), *groups)
-    return (loss, like_labels(stage.losses)) if return_per_token else loss
+        return [loss, *map(like_labels, [stage.losses] if return_per_token else entropies)]
 
 
 def _real_tokens(labels: Tensor, layout: SequenceLayout, axis: int) -> Tensor:

@@ -14,13 +14,13 @@ from paddle import Tensor
 from .. import distributed
 from ..distributed import Group
 from ..errors import UsageError
-from ..kernels import cast, concat, device_kind, narrow, precise, resized, upload, widen
+from ..kernels import accumulator_dtype, cast, concat, device_kind, narrow, precise, resized, upload, widen
 from ..planning.masks import Span
 from ..planning.order import ORDERS, TokenOrder, default_chunk_size, end_to_end
 from ..planning.schedule import Masks, Schedule, make_schedule
-from ..sequence_parallel.ops import Move, mean_over_ranks
+from ..sequence_parallel.ops import Move, mean_over_ranks, sum_over_ranks
 from .conventions import note_padding, warn_of_broadcast_inputs, warn_of_foreign_slices, warn_of_repeated_gradient
-from .host import on_device
+from .host import on_device, on_host
 
 _KEPT_SCHEDULES = 8
 
@@ -137,6 +137,36 @@ class SequenceLayout:
         total = (paddle.where(weights != 0, values, paddle.zeros_like(values)) * weights).sum()
         return mean_over_ranks(total, weights.sum(), self.group, self.mp_group)
 
+    def sum(self, per_token: Tensor, segment_ids: Any, segments: int) -> Tensor:
+        """`per_token` `[batch, local_length]` -> `[batch, segments]`: each segment's sum over all ranks, in float32.
+
+        `segment_ids` says which segment a token is in, from 0; a negative id is in none, and neither is padding. It is
+        whole, `[batch, seq_len]`, or this rank's part. Every rank gets the same sums and the gradient of its own
+        tokens, which fleet then adds up. So compute the same loss from them on every rank.
+        """
+        with (
+            distributed.agreement(self.mp_group, "SequenceLayout.sum"),
+            distributed.agreement(self.group, "SequenceLayout.sum") as facts,
+        ):
+            values, ids = on_device(per_token, "per_token"), on_host(segment_ids, "segment_ids")
+            check_axis(self, values, 1, self.local_length, "per_token")
+            rows, segments = values.shape[0], positive_int(segments, "segments")
+            shapes = (rows, self.seq_len), (rows, self.local_length)
+            if values.ndim != 2 or ids.shape not in shapes or ids.dtype.kind not in "iu":
+                raise UsageError(
+                    f"per_token must be {list(shapes[1])} and segment_ids integers of that shape or {list(shapes[0])}, "
+                    f"got {list(values.shape)} and {ids.dtype} {list(ids.shape)}"
+                )
+            if ids.shape == shapes[0] and cut_by(segment_ids)[0] is not self:
+                ids = ids.take(self.places, axis=1, mode="clip")
+            ids = np.where(self.places < self.seq_len, ids.astype(np.int64), -1)
+            if ids.max(initial=-1) >= segments:
+                raise UsageError(f"segment_ids holds {ids.max()}, but with {segments} segments must stay below that")
+            facts.update(rows=rows, segments=segments)
+        slots = np.where(ids < 0, -1, ids + segments * np.arange(rows)[:, None])
+        sums = sum_over_ranks(sum_by_slot(values, slots, rows * segments), self.group, self.mp_group)
+        return cast(sums, accumulator_dtype(values)).reshape([rows, segments])
+
     def _move(
         self, x: Tensor, axis: int, grad_scale: str | None, there: Callable[..., Tensor], back: Callable[..., Tensor]
     ) -> Tensor:
@@ -176,6 +206,16 @@ class SequenceLayout:
                 if span.size:
                     sources[span] = Span(0, span.size).shifted(index * self.local_length + piece.start)
         return concat([narrow(gathered, axis, sources[span]) for span in sorted(sources)], axis)
+
+
+def sum_by_slot(values: Tensor, slots: np.ndarray, count: int) -> Tensor:
+    """`[count]`: the sum of the values in each slot. `slots` is shaped like them, and -1 leaves a value out.
+
+    It is float64, as a float32 sum of a long run of log-probabilities loses the differences that a loss depends on.
+    """
+    index = upload(np.where(slots < 0, count, slots).ravel())
+    empty = paddle.zeros([count + 1], paddle.float64)
+    return paddle.index_add(empty, index, 0, cast(values, paddle.float64).reshape([-1]))[:count]
 
 
 def schedule_of(layouts: Sequence[SequenceLayout], masks: Masks) -> Schedule:

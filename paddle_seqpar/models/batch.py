@@ -21,6 +21,7 @@ from ..context_parallel.row_indices import ROW_INDICES
 from ..distributed import Mesh, agreement
 from ..errors import UsageError
 from ..kernels import upload, widen
+from ..planning.masks import PADDING
 
 
 class ShardedBatch:
@@ -69,7 +70,7 @@ class ShardedBatch:
 
 
 class Picks:
-    """The tokens at which a whole `[batch, length]` array is True, for a head that reads only those.
+    """For a head that reads only some tokens: each as many times as a whole `[batch, length]` array says.
 
     In each chunk every mp rank takes the same number, and at least one, so that all run the same collectives. `places`
     is `[mp, count]`: each token's place in the flattened batch, or -1 for one that only fills up.
@@ -80,12 +81,17 @@ class Picks:
         self._rows: list[Tensor | None] = []
         by_chunk = []
         for chunk in range(len(batch.layout.pieces)):
-            held = np.stack([np.where(take_places(chosen, at), starts + at, -1).ravel() for at in batch.places(chunk)])
-            count = max(1, int((held >= 0).sum(1).max()))
-            rows = np.argsort(held < 0, axis=1, kind="stable")[:, :count]
-            takes_all = count > 0.95 * held.shape[1]  # copying would cost more than it saves
-            self._rows.append(None if takes_all else upload(rows[mp.rank]))
-            by_chunk.append(held if takes_all else np.take_along_axis(held, rows, 1))
+            held = np.stack([(starts + at).ravel() for at in batch.places(chunk)])
+            times = np.stack([take_places(chosen, at).ravel() for at in batch.places(chunk)]).astype(np.int64)
+            count = max(1, int(times.sum(1).max()))
+            if times.max() <= 1 and count > 0.95 * held.shape[1]:  # copying would cost more than it saves
+                self._rows.append(None)
+                by_chunk.append(np.where(times, held, -1))
+                continue
+            taken = [np.repeat(np.arange(each.size), each) for each in times]
+            rows = np.stack([np.pad(each, (0, count - each.size), constant_values=-1) for each in taken])
+            self._rows.append(upload(rows[mp.rank].clip(0)))
+            by_chunk.append(np.where(rows < 0, -1, np.take_along_axis(held, rows, 1)))
         self.places = _narrowed(np.concatenate(by_chunk, axis=1))
 
     def take(self, chunk: int, hidden: Tensor) -> Tensor:
@@ -95,23 +101,78 @@ class Picks:
 
 
 class TokenLabels:
-    """The labels that count, as `ids` and `weights` in the shape and order of `picks.places`."""
+    """The labels that count, as `ids` and `weights` in the shape and order of `picks.places`.
 
-    def __init__(self, batch: ShardedBatch) -> None:
-        labels, mask = batch.whole["labels"], batch.whole.get("loss_mask")
+    By default they are the batch's own, which have been moved back by `shift` to the tokens that predict them. Or else
+    `given` has them unmoved, and `predictors` `[batch, length]` names the place that predicts each, or -1 for none.
+    """
+
+    def __init__(
+        self,
+        batch: ShardedBatch,
+        shift: int = 0,
+        given: Mapping[str, np.ndarray] | None = None,
+        predictors: np.ndarray | None = None,
+    ) -> None:
+        labels, mask = (given or batch.whole)["labels"], (given or batch.whole).get("loss_mask")
         weights = (labels != IGNORED_LABEL).astype(np.float32)
+        if predictors is not None:
+            weights *= predictors >= 0
         if mask is not None:
             if not (np.isfinite(mask) & (mask >= 0)).all():
                 raise UsageError("loss_mask must hold 1 to train on a token and 0 not to, or a weight of 0 or more")
             weights *= mask
         total = float(weights.sum(dtype=np.float64))
         self.count = int(total) if total.is_integer() else total
-        self.picks = Picks(weights != 0, batch)
-        places, real = self.picks.places, self.picks.places >= 0
-        self.ids, self.weights = (
-            upload(labels.ravel()[places] * real),
-            upload(weights.ravel()[places] * real),
-        )
+        if predictors is None:
+            self.picks = Picks(weights != 0, batch)
+            places = self.picks.places
+        else:
+            self.picks, places = _pick_predictors(weights != 0, predictors, batch)
+        self._places, self._shift, real = places, shift, places >= 0
+        self.ids, self.weights = upload(labels.ravel()[places] * real), upload(weights.ravel()[places] * real)
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where each label lay in the flattened batch as it was given, or -1 for a pick that only fills up."""
+        return np.where(self._places < 0, -1, self._places + self._shift).astype(np.int64)
+
+
+def previous_tokens(document_ids: np.ndarray, row_indices: np.ndarray) -> np.ndarray:
+    """`[batch, length]`: the place of the last token before each one that it sees under a causal mask, or -1.
+
+    That is the token which predicts it. Where answers share a prompt, the prompt's last token precedes them all.
+    """
+    rows, length = document_ids.shape
+    places = np.arange(length)
+    follows = (np.diff(document_ids, prepend=PADDING) == 0) & (document_ids != PADDING)
+    previous = np.where(follows, places - 1, -1)
+    bounds = row_indices.reshape(len(row_indices), -1, length, row_indices.shape[3] if row_indices.ndim == 4 else 1)
+    for row, own in enumerate(np.broadcast_to(bounds[:, 0], (rows, *bounds.shape[2:]))):
+        # A key is hidden from the queries in [start, stop).
+        start, stop = own[:, 0], own[:, 1] if own.shape[1] > 1 else np.full(length, length)
+        after_gap = np.flatnonzero(follows[row, 1:] & (start[:-1] <= places[1:]) & (places[1:] < stop[:-1])) + 1
+        latest_start, earliest_stop = np.maximum.accumulate(start), np.minimum.accumulate(stop)
+        for place in after_gap.tolist():
+            reach, seen = 1, places[:0]
+            while not seen.size and (latest_start[place - 1] > place or earliest_stop[place - 1] <= place):
+                keys = places[max(place - (reach := 4 * reach), 0) : place]
+                seen = keys[(start[keys] > place) | (stop[keys] <= place)]
+            is_found = seen.size and document_ids[row, seen[-1]] == document_ids[row, place]
+            previous[row, place] = seen[-1] if is_found else -1
+    return previous
+
+
+def _pick_predictors(counted: np.ndarray, predictors: np.ndarray, batch: ShardedBatch) -> tuple[Picks, np.ndarray]:
+    """A token is picked once for each label that it predicts. -> the picks, and the place of each one's label."""
+    labels = np.flatnonzero(counted)
+    sources = (predictors + counted.shape[1] * np.arange(batch.rows)[:, None]).ravel()[labels]
+    picks = Picks(np.bincount(sources, minlength=counted.size).reshape(counted.shape), batch)
+    picked, places = picks.places.ravel(), np.full(picks.places.size, -1)
+    ours = np.isin(sources, picked)
+    order = np.argsort(picked, kind="stable")
+    places[order[picked[order] >= 0]] = labels[ours][np.argsort(sources[ours], kind="stable")]
+    return picks, places.reshape(picks.places.shape)
 
 
 @dataclass

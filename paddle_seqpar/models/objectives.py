@@ -6,6 +6,7 @@ The samples that files give for each objective are made in data/, which needs no
 from __future__ import annotations
 
 import difflib
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -18,8 +19,8 @@ from ..context_parallel.batch import IGNORED_LABEL, complete_batch, per_token_en
 from ..context_parallel.row_indices import ROW_INDICES
 from ..errors import UsageError
 from ..offload import ChunkedTensor
-from ..planning.masks import PADDING
-from .batch import Inputs, ShardedBatch, TokenLabels, agreed_batch, checked_ids
+from ..planning.masks import PADDING, Documents
+from .batch import Inputs, ShardedBatch, TokenLabels, agreed_batch, checked_ids, previous_tokens
 from .classification import SINGLE_LABEL, DocumentLabels, FirstTokens
 
 _SEQUENCE_KEYS = ("input_ids", "attention_mask", "document_ids", "position_ids", ROW_INDICES)
@@ -70,12 +71,19 @@ class Objective:
 
 
 class CausalLM(Objective):
-    """The next token. `labels` are not shifted, and default to the ids."""
+    """The next token. `labels` are not shifted, and default to the ids. The last token that one sees predicts it."""
 
     def shard(self, model: Any, batch: dict[str, np.ndarray]) -> Inputs:
         batch = {"labels": batch["input_ids"], **batch}
         batch["labels"] = checked_ids(batch, "labels", model.architecture.vocab_size)
-        return _with_token_labels(_sharded(model, batch, shift_labels=True))
+        sharded = _sharded(model, batch, shift_labels=True)
+        if ROW_INDICES in batch:
+            previous = previous_tokens(sharded.document_ids, batch[ROW_INDICES])
+            _warn_of_window(previous, sharded, model.architecture)
+            labels = TokenLabels(sharded, given=batch, predictors=previous)
+        else:
+            labels = TokenLabels(sharded, shift=1)
+        return Inputs(sharded, {"tokens": labels.count}, token_labels=labels)
 
 
 class MaskedLM(Objective):
@@ -174,6 +182,21 @@ def _sharded(model: Any, batch: dict[str, np.ndarray], shift_labels: bool = Fals
 def _with_token_labels(batch: ShardedBatch) -> Inputs:
     labels = TokenLabels(batch)
     return Inputs(batch, {"tokens": labels.count}, token_labels=labels)
+
+
+def shortest_window(architecture: Architecture) -> float:
+    return min(filter(None, architecture.windows or ()), default=math.inf)
+
+
+def _warn_of_window(previous: np.ndarray, batch: ShardedBatch, architecture: Architecture) -> None:
+    ids, window = batch.document_ids, shortest_window(architecture)
+    starts, stops = Documents(ids).extent_of(ids)
+    if ((previous >= 0) & (previous < np.arange(ids.shape[1]) - 1) & (stops - starts > window)).any():
+        warnings.warn(
+            f"This model has a sliding window of {window} tokens, which counts the tokens that the mask hides too. "
+            "So answers that share a prompt may see less of it than they would alone; give each a copy of the prompt.",
+            stacklevel=2,
+        )
 
 
 def _target_of(batch: Mapping[str, np.ndarray], architecture: Architecture) -> dict[str, np.ndarray]:

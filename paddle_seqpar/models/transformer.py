@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,21 +10,23 @@ import paddle
 from paddle import Tensor, nn
 
 from ..chunked.logits import CrossEntropy, Vocabulary
+from ..chunked.loss import check_temperature
 from ..config.architecture import Architecture
+from ..context_parallel.layout import sum_by_slot
 from ..context_parallel.rng import local_rng
 from ..context_parallel.stage import TokenWiseStage, join, split
-from ..distributed import Group, Mesh
+from ..distributed import Group, Mesh, all_reduce
 from ..errors import UsageError
-from ..kernels import device_kind, widen
+from ..kernels import cast, device_kind, widen
 from ..offload import ChunkedTensor
 from ..planning.masks import Span
 from ..planning.order import default_loss_tokens
 from ..sequence_parallel.linear_ops import column_linear
-from ..sequence_parallel.ops import GatherOp, ScatterOp, sum_over_ranks
+from ..sequence_parallel.ops import GatherOp, Move, ScatterOp, sum_over_ranks
 from .batch import Inputs, ShardedBatch, TokenLabels
 from .block import Block, Settings
 from .layers import Embedding, Head
-from .objectives import Objective
+from .objectives import CausalLM, Objective
 
 
 def stage_layers(layers: int, stages: int, stage: int) -> Span:
@@ -62,14 +65,50 @@ class Transformer(nn.Layer):
 
     def forward(self, input_ids: Any, labels: Any = None, document_ids: Any = None, **batch: Any) -> Tensor:
         """The mean loss or, without labels, the logits. The arguments are whole on every rank."""
-        if self.mesh.pp.nranks > 1:
-            raise UsageError("this rank holds one stage of a pipeline; run it with Engine's train_step or eval_step")
+        self._refuse_pipeline()
         inputs = self.prepare({"input_ids": input_ids, "labels": labels, "document_ids": document_ids, **batch})
         if labels is None:
             return self.objective.logits(self, self.hidden_states(inputs)[0], inputs)
         sums = self.loss_sums(self.hidden_states(inputs)[0], inputs)
         terms = [sums[name] / (count or 1) for name, count in inputs.counts.items()]
         return sum_over_ranks(paddle.add_n(terms), self.mesh.sep)
+
+    def log_probs(
+        self,
+        input_ids: Any,
+        labels: Any = None,
+        document_ids: Any = None,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        **batch: Any,
+    ) -> tuple[Any, ...]:
+        """`(log_probs, layout)` or, with `entropy`, `(log_probs, entropies, layout)`. Both tensors have gradients.
+
+        The other arguments are those of `forward`: `[batch, length]`, whole on every rank, and with labels that are not
+        shifted. The tensors are float32 `[batch, layout.local_length]`, and line up with `layout.shard(labels)`. They
+        are 0 where the label is -100, on padding, and at a decoder's first token of a document.
+        """
+        self._refuse_pipeline()
+        check_temperature(temperature)
+        if self.architecture.num_labels:
+            raise UsageError("a classifier predicts no tokens; call the model without labels for its classes' logits")
+        objective = CausalLM() if self.architecture.is_language_model else self.objective
+        inputs = objective.prepare(
+            self, {**batch, "input_ids": input_ids, "labels": labels, "document_ids": document_ids}
+        )
+        layout, shape = inputs.layout, [inputs.batch.rows, inputs.layout.seq_len]
+        results = []
+        for values in self.label_log_probs(self.hidden_states(inputs)[0], inputs.token_labels, temperature, entropy):
+            # A label may lie on another rank than the token that predicts it.
+            own = cast(sum_by_slot(values, inputs.token_labels.places, math.prod(shape)), values.dtype)
+            whole = Move.apply(own, lambda x: all_reduce(x.clone(), self.mesh.sep), lambda grad: grad)
+            results.append(layout.shard(whole.reshape(shape), grad_scale="none"))
+        return *results, layout
+
+    def _refuse_pipeline(self) -> None:
+        if self.mesh.pp.nranks > 1:
+            raise UsageError("this rank holds one stage of a pipeline; run it with Engine's train_step or eval_step")
 
     def hidden_states(self, inputs: Inputs, *received: Tensor) -> list[ChunkedTensor]:
         """The last block's output. In a pipeline, a stage has `received` what the one before it gave, joined."""
@@ -93,17 +132,31 @@ class Transformer(nn.Layer):
             on_device=not self.offloads_hidden_states,
         ).run()[0]
 
-    def token_losses(self, hidden: ChunkedTensor, labels: TokenLabels, per_token: bool = False) -> Tensor:
-        """The sum of this sep rank's losses or, shaped like `labels.ids`, each. Tokens with no label get no logits."""
+    def token_losses(self, hidden: ChunkedTensor, labels: TokenLabels) -> Tensor:
+        """The sum of this sep rank's losses."""
+        return self._run_head(hidden, labels, per_token=False)[0]
+
+    def label_log_probs(
+        self, hidden: ChunkedTensor, labels: TokenLabels, temperature: float = 1.0, entropy: bool = False
+    ) -> list[Tensor]:
+        """The log-probabilities, and then perhaps the entropies, shaped like `labels.ids` and alike on mp ranks."""
+        losses, *entropies = self._run_head(hidden, labels, True, temperature, entropy)
+        return [-losses, *entropies]
+
+    def _run_head(
+        self, hidden: ChunkedTensor, labels: TokenLabels, per_token: bool, temperature: float = 1, entropy: bool = False
+    ) -> list[Tensor]:
+        """Tokens with no label get no logits."""
         head, store, mp = self.head, self.settings.store, self.mesh.mp
-        vocabulary = Vocabulary(self.output_table, head.bias, True, self.architecture.vocab_size, mp)
+        vocabulary = Vocabulary(self.output_table, head.bias, True, self.architecture.vocab_size, mp, temperature)
         at_a_time = max(default_loss_tokens(device_kind(), self.output_table.shape[0]) // mp.nranks, 1)
         features = TokenWiseStage(
             lambda chunk, x: [head(labels.picks.take(chunk, x))], len(hidden), [head], [hidden], store
         ).run()
-        return CrossEntropy(features.pop(), vocabulary, labels.ids, labels.weights, at_a_time, store, per_token).run()[
-            0
-        ]
+        stage = CrossEntropy(
+            features.pop(), vocabulary, labels.ids, labels.weights, at_a_time, store, per_token, entropy
+        )
+        return stage.run()
 
     def token_logits(self, hidden: ChunkedTensor, batch: ShardedBatch) -> Tensor:
         """`[batch, length, vocabulary]`, whole on every rank."""

@@ -17,6 +17,8 @@ from ..errors import UsageError
 from ..kernels import accumulator_dtype, cast, precise
 from .shards import create_weight_shard, describe_shards
 
+_IMPOSSIBLE = -1e4  # a log-probability whose exponential is 0
+
 
 class VocabParallelEmbedding(paddle.nn.Layer):
     """Token ids `[...]`, equal on all ranks -> `[..., hidden_size]`, from a weight `[ceil(vocab / n), hidden_size]`.
@@ -146,6 +148,29 @@ def logits_grad(logits: Tensor, labels: Tensor, lse: Tensor, weights: Tensor, vo
     """The gradient `[t, v / n]` of `sum(weights * losses)`, given token_losses' `lse`. It may overwrite `logits`."""
     local, valid_columns = _on_this_rank(logits, labels, vocab_size, group)
     return kernels.softmax_grad(logits, valid_columns, lse, local, _masked(weights, labels >= 0))
+
+
+def token_entropies(logits: Tensor, lse: Tensor, vocab_size: int, group: Group) -> Tensor:
+    """logits `[t, v / n]` and token_losses' `lse` -> the float32 entropy `[t]` of each row. No autograd."""
+    log_probs = _log_probs(logits, lse, vocab_size, group)
+    return distributed.all_reduce(-log_probs.exp().multiply_(log_probs).sum(-1), group)
+
+
+def entropies_grad(
+    logits: Tensor, lse: Tensor, entropies: Tensor, weights: Tensor, vocab_size: int, group: Group
+) -> Tensor:
+    """The float32 gradient `[t, v / n]` of `sum(weights * entropies)`."""
+    log_probs = _log_probs(logits, lse, vocab_size, group)
+    scaled = log_probs.exp().multiply_(-cast(weights, log_probs.dtype).unsqueeze(-1))
+    return scaled.multiply_(log_probs.add_(entropies.unsqueeze(-1)))
+
+
+def _log_probs(logits: Tensor, lse: Tensor, vocab_size: int, group: Group) -> Tensor:
+    """Finite even where the probability is 0, so that their product is 0 too."""
+    log_probs, columns = (precise(logits) - lse.unsqueeze(-1)).clip_(min=_IMPOSSIBLE), logits.shape[1]
+    if (real := max(vocab_size - group.rank * columns, 0)) < columns:
+        log_probs[:, real:] = _IMPOSSIBLE
+    return log_probs
 
 
 def _on_this_rank(logits: Tensor, labels: Tensor, vocab_size: int, group: Group) -> tuple[Tensor, int]:
