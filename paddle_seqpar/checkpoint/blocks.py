@@ -23,8 +23,8 @@ FILE_BYTES = 512 * 2**20  # the most that a writer holds on the host
 class BlockWriter:
     """One rank's files of one kind. `files` and `tensors` are its part of the manifest."""
 
-    def __init__(self, folder: Path, stem: str) -> None:
-        self._folder, self._stem = folder, stem
+    def __init__(self, folder: Path, stem: str, file_bytes: float = math.inf) -> None:
+        self._folder, self._stem, self._file_bytes = folder, stem, min(file_bytes, FILE_BYTES)
         self._waiting: dict[str, np.ndarray] = {}
         self._waiting_bytes = 0
         self.files: dict[str, int] = {}
@@ -33,7 +33,7 @@ class BlockWriter:
     def add(self, name: str, whole_shape: Sequence[int], start: Sequence[int], values: np.ndarray) -> None:
         blocks = self.tensors.setdefault(name, {"shape": list(whole_shape), "blocks": []})["blocks"]
         for corner, part in _cut(list(start), values):
-            if self._waiting_bytes + part.nbytes > FILE_BYTES:
+            if self._waiting_bytes + part.nbytes > self._file_bytes:
                 self.flush()
             key = f"{name}{corner}"
             self._waiting[key] = part = np.ascontiguousarray(part)

@@ -62,6 +62,7 @@ class CrossEntropy(Stage):
         self._hidden, self._vocabulary, self._labels, self._weights = self.read(hidden), vocabulary, labels, weights
         self._at_a_time, self._per_token, self._dtype = at_a_time, per_token, autocast_dtype() or hidden.shapes[0][1]
         self._dhidden, self._gain, self._entropy = ChunkedTensor(store), 1.0, entropy
+        self.backward_reads_weights = per_token
         self._sums: list[Tensor | None] = []
         self.losses: Tensor  # each token's, weighted and with no gradient
 

@@ -47,3 +47,15 @@ def view_rows(x: Tensor, start: int, stop: int) -> Tensor:
     row = paddle.empty([1], x.dtype)
     x._share_buffer_to(row)
     return row
+
+
+def lend_memory(values: Tensor | None, parameter: Tensor) -> None:
+    """Give a parameter and all its aliases the memory of `values`, or none. `drop_data` would lose its dtype."""
+    if values is None:
+        parameter._clear_data()
+    else:
+        values._share_buffer_to(parameter)
+
+
+def has_memory(parameter: Tensor) -> bool:
+    return parameter._is_initialized()

@@ -67,6 +67,7 @@ Patterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if str(value) in ("-1", "0") else value)]
 Offload = Annotated[Literal["none", "host", "disk"], _synonyms(false="none", no="none", off="none")]
 Schedule = Annotated[Literal["linear", "cosine", "constant"], _synonyms(constant_with_warmup="constant")]
+Sharding = Annotated[Literal["stage1", "stage2", "stage3"], LowerCase]
 Kernel = Annotated[Literal["auto", "cuda", "native", "portable"], LowerCase]
 Checkpoint = Annotated[str | None, BeforeValidator(_checkpoint)]
 Reporters = Annotated[tuple[Literal["tensorboard"], ...], BeforeValidator(_reporters)]
@@ -117,6 +118,8 @@ class MemoryKeys(Settings):
     offload_device_budget: ByteSize = key(
         ByteSize(0), "how much of the keys, values and their gradients stays on the device, as 2GiB"
     )
+    sharding: Sharding = key("stage1", "ZeRO: stage1 splits AdamW's state, stage2 gradients too, stage3 weights too")
+    offload_model: bool = key(False, "weights, gradients and AdamW's state wait where offload says, split as by stage3")
     bf16: bool = key(False, "bfloat16 weights and activations, with float32 master weights")
     fp16: bool = key(False, "float16 weights and activations, with float32 master weights and loss scaling")
     scale_loss: Positive = key(2.0**15, "the first loss scale, with fp16")

@@ -54,6 +54,10 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
         return "bfloat16" if self.bf16 else "float16" if self.fp16 else "float32"
 
     @property
+    def splits_weights(self) -> bool:
+        return self.sharding == "stage3" or self.offload_model
+
+    @property
     def position_range(self) -> int:
         """The longest sequence that the model's positions are meant for."""
         model = self.architecture
@@ -132,6 +136,8 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
     def _check_together(self) -> Config:
         if self.bf16 and self.fp16:
             raise UsageError("bf16 and fp16 are both true; choose one")
+        if self.offload_model and self.offload == "none":
+            raise UsageError("offload_model is true, but offload is none; set offload to host or disk")
         if self.min_lr > self.learning_rate:
             raise UsageError(f"min_lr is {self.min_lr}, but must not be above learning_rate ({self.learning_rate})")
         if self.max_seq_len < 2:

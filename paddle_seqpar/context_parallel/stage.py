@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -35,6 +36,8 @@ class Stage(ABC):
     With `recompute`, backward finds the inputs in their store and calls the layers again. Without, each chunk's graph
     stays on the device.
     """
+
+    backward_reads_weights = True
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class Stage(ABC):
     def run(self) -> list[Any]:
         clean_backward_errors()  # even without a graph: fleet's recompute makes that only in backward
         if not self.differentiable:
-            with paddle.no_grad(), without_amp():
+            with paddle.no_grad(), without_amp(), self.params.fetched():
                 return self._forward()
         outputs: list[Any] = []
         grads: list[ChunkedTensor | None] = []  # the node keeps these, and not the outputs' chunks
@@ -80,11 +83,15 @@ class Stage(ABC):
             return [paddle.zeros([1]) if isinstance(y, ChunkedTensor) else y for y in outputs]
 
         def backward(*given: Tensor) -> list[Tensor | None]:
-            with refusing_gradients(self._computed):
+            with (
+                refusing_gradients(self._computed),
+                self.params.fetched() if self.backward_reads_weights else nullcontext(),
+            ):
                 self.backward([tensor if own is None else own for own, tensor in zip(grads, given)])
             return [*(paddle.zeros([1]) for _ in nodes), *self.params.gradients()]
 
-        linked = _add_node(forward, backward, [*nodes, *self.params.trainable])
+        with self.params.fetched():
+            linked = _add_node(forward, backward, [*nodes, *self.params.trainable])
         for y, node in zip(outputs, linked):
             grads.append(_needs_grad(y, node, self.store) if isinstance(y, ChunkedTensor) else None)
         return [y if isinstance(y, ChunkedTensor) else node for y, node in zip(outputs, linked)]

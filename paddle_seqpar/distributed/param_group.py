@@ -15,10 +15,11 @@ import paddle
 from paddle import Tensor, nn
 
 from ..compat.autograd import in_paddle_grad
-from ..compat.tensors import after_gradient, parameter_table, share_gradient, view_rows
+from ..compat.tensors import after_gradient, parameter_table, share_gradient, view, view_rows
+from ..errors import UsageError
 from ..kernels import accumulator_dtype, cast, packed
 from .mesh import Mesh
-from .sharding import Piece, buckets, reduce_pieces
+from .sharding import Piece, buckets, is_split, reduce_pieces, shards_of
 
 
 class ParamGroup:
@@ -26,6 +27,8 @@ class ParamGroup:
 
     A stage runs backward once for each chunk, but hooks such as fleet's expect one gradient for each parameter. So the
     layers compute with aliases of their parameters, and `gradients` hands over each float32 sum once, at the end.
+
+    Where a model has `Shards`, its weights are there only inside `fetched`, and `gradients` sums over the ranks too.
     """
 
     def __init__(self, layers: Sequence[nn.Layer] = (), tensors: Sequence[Tensor] = ()) -> None:
@@ -39,10 +42,28 @@ class ParamGroup:
         others = [x for x in tensors if paddle.is_grad_enabled() and not x.stop_gradient]
         self.trainable = list({id(x): x for x in (*(slot[2] for slot in self._slots), *others)}.values())
         self._aliases = {id(x): _alias(x) for x in self.trainable}
+        everything = {id(x): x for x in (*(x for table in tables.values() for x in table.values()), *tensors)}
+        # An alias belongs to an enclosing group, which fetches and reduces for it.
+        self._sharded: list[Tensor] = [
+            x for x in everything.values() if hasattr(x, "shards") and not hasattr(x, "alias_of")
+        ]
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
         """What to compute with in place of the tensor."""
         return self._aliases.get(id(tensor), tensor)
+
+    @contextmanager
+    def fetched(self) -> Iterator[None]:
+        """Make split weights whole on the device, frozen ones too, and start fetching the next group's."""
+        split = [x for x in self._sharded if is_split(x)]
+        if (shards := shards_of(split)) is None:
+            yield
+            return
+        shards.fetch(split)
+        try:
+            yield
+        finally:
+            shards.release(split)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -74,7 +95,22 @@ class ParamGroup:
                 results.append(add_gradient(tensor, total))
             else:  # Paddle crashes on a missing gradient of anything but a leaf
                 results.append(None if tensor.is_leaf else paddle.zeros_like(tensor))
+        self._reduce()
         return results
+
+    def _reduce(self) -> None:
+        pieces = []
+        for parameter in (x for x in self._sharded if id(x) in self._aliases):
+            if id(parameter) in parameter.shards.trained:
+                pieces += parameter.pieces
+                parameter.shards.used.update([id(parameter)] if has_gradient(parameter) else [])
+            elif is_split(parameter):
+                raise UsageError(
+                    "under stage3 or offload_model only an Engine can train a model, and only the parameters that "
+                    "were not frozen at its first step; call train_step in place of backward"
+                )
+        if pieces:
+            reduce_gradients(pieces, pieces[0].parameter.shards.mesh)
 
 
 def gradient_sum(parameter: Tensor) -> Tensor | None:
@@ -110,14 +146,15 @@ def has_gradient(parameter: Tensor) -> bool:
 
 @paddle.no_grad()
 def reduce_gradients(pieces: Sequence[Piece], mesh: Mesh) -> None:
-    """Give each piece its rows of the gradient, summed over sep, sharding and dp. Whole gradients are freed on the way.
+    """Add to each piece its rows of the gradient, summed over sep and sharding. Whole gradients are freed on the way.
 
     A missing gradient counts as zeros.
     """
     for bucket in buckets(pieces):
         slices = [view_rows(packed(gradient_of(piece.parameter)), *piece.slice) for piece in bucket]
         for piece, total in zip(bucket, reduce_pieces(bucket, slices, mesh)):
-            piece.gradient = total
+            if total is not None:
+                piece.kept.add("gradient", total)
             if piece.is_last:
                 drop_gradient(piece.parameter)
 
@@ -130,11 +167,12 @@ def drop_gradient(parameter: Tensor) -> None:
 
 
 def keep_float32_sum(parameter: Tensor) -> None:
-    """Make a half-precision parameter add its gradients up in float32.
+    """Make a half-precision parameter add its gradients up in float32, and a sharded one where a stage finds them.
 
     Fleet's MixPrecisionLayer does this with an addition of mixed dtypes, which a CPU does not have.
     """
-    if parameter.dtype != accumulator_dtype(parameter) and not hasattr(parameter, "main_grad"):
+    needs_sum = parameter.dtype != accumulator_dtype(parameter) or hasattr(parameter, "shards")
+    if needs_sum and not hasattr(parameter, "main_grad"):
         parameter.main_grad = None
         reference = weakref.ref(parameter)  # the collector cannot see a cycle through a hook
         after_gradient(parameter, lambda: _move_to_main_grad(reference()))
@@ -143,7 +181,7 @@ def keep_float32_sum(parameter: Tensor) -> None:
 @paddle.no_grad()
 def _move_to_main_grad(parameter: Tensor | None) -> None:
     if parameter is not None and parameter.grad is not None:
-        add_gradient(parameter, parameter.grad)
+        add_gradient(parameter, view(parameter.grad.detach()))  # a new tensor, as the next line empties this one
         parameter.clear_gradient(False)
 
 

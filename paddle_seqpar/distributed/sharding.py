@@ -8,18 +8,24 @@ no process group beside fleet's.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from ..compat.tensors import view_rows
+from ..compat.tensors import has_memory, lend_memory, view_rows
+from ..errors import UsageError
+from ..kernels import accumulator_dtype
+from ..offload import ChunkedTensor, DeviceStore, Store
 from ..planning.masks import Span
 from ..planning.order import end_to_end
-from .collectives import all_gather, all_reduce, broadcast, reduce_scatter
-from .mesh import Mesh
+from .collectives import all_gather, all_reduce, broadcast, overwrite, reduce_scatter, start_all_gather
+from .mesh import Group, Mesh
+from .transport import Pending
 
 PIECE_ELEMENTS = 2**22  # the most in a piece, unless one row has more, and in the slices that share a bucket
 
@@ -28,11 +34,15 @@ PIECE_ELEMENTS = 2**22  # the most in a piece, unless one row has more, and in t
 class Piece:
     """This rank's rows of one slice of a parameter. In the last slice they may be few or none."""
 
-    parameter: Tensor
+    owner: weakref.ref[Tensor]  # the collector cannot see a cycle through a parameter's attributes
     slice: Span
     rows: Span
     length: int  # the elements of each rank's piece of this slice, with padding
-    gradient: Any = None  # of the rows, once it is summed over the ranks
+    kept: ChunkedTensor  # the rows' "gradient", summed over the ranks, and their "weight" if weights are split
+
+    @property
+    def parameter(self) -> Any:
+        return self.owner()
 
     @property
     def is_last(self) -> bool:
@@ -40,6 +50,118 @@ class Piece:
 
     def shape(self, rows: Span) -> list[int]:
         return [rows.size, *self.parameter.shape[1:]]
+
+    def read(self, key: str) -> Any:
+        """What is kept under the key: zeros if nothing is yet, and None if the piece has no rows."""
+        if not self.rows.size:
+            return None
+        return self.kept[key] if key in self.kept else paddle.zeros(*self.kept.shapes[key])
+
+
+class Shards:
+    """ZeRO's stages 2 and 3: matrices whose gradients, and perhaps weights, are whole only while a stage uses them.
+
+    Each gets the attributes `shards` and `pieces`. With `splits_weights` it keeps its shape and its place in the graph,
+    but has memory only between `fetch` and `release`. Every rank of sep x sharding must fetch in the same order.
+    """
+
+    def __init__(self, matrices: Iterable[Tensor], mesh: Mesh, store: Store, splits_weights: bool) -> None:
+        self.mesh, self.store, self.splits_weights = mesh, store, splits_weights
+        self.size = 0  # the elements in this rank's pieces
+        self.trained: set[int] = set()  # ids of those whose pieces an optimizer will read
+        self.used: set[int] = set()  # ids of those that have had a gradient
+        for parameter in matrices:
+            parameter.shards, parameter.pieces = self, cut(parameter, mesh, store)
+            self.size += sum(piece.length for piece in parameter.pieces)
+            if splits_weights:
+                parameter.no_sync = True  # fleet must not broadcast it
+                lend_memory(None, parameter)
+        self._users: Counter[int] = Counter()
+        self._arriving: dict[Piece, Pending[list[Tensor]]] = {}
+        # Steps repeat, so what followed the last two fetches before is fetched ahead now.
+        self._last: tuple[Any, Any] = (None, None)
+        self._next: dict[tuple[Any, Any], tuple[Piece, ...]] = {}
+
+    def fetch(self, parameters: Sequence[Tensor]) -> None:
+        """Makes the weights whole. Calls may nest."""
+        absent = [parameter for parameter in parameters if not self._users[id(parameter)]]
+        for parameter in absent:
+            _check_untouched(parameter)
+        for parameter, whole in [(parameter, self._assemble(parameter)) for parameter in absent]:
+            lend_memory(whole, parameter)
+        self._users.update(map(id, parameters))
+        if pieces := tuple(piece for parameter in absent for piece in parameter.pieces):
+            if self._last[1] is not None:
+                self._next[self._last] = pieces
+            self._last = self._last[1], pieces
+            self._prefetch()
+
+    def release(self, parameters: Sequence[Tensor]) -> None:
+        self._users.subtract(map(id, parameters))
+        for parameter in parameters:
+            if not self._users[id(parameter)]:
+                lend_memory(None, parameter)
+
+    def settle(self) -> None:
+        """Before weights change, and after a step: give up what was fetched ahead."""
+        self._last = None, None
+        self._prefetch()
+
+    def _assemble(self, parameter: Tensor) -> Tensor:
+        if len(parameter.pieces) == 1:
+            return self._slice(parameter.pieces[0])
+        whole = paddle.empty(parameter.shape, parameter.dtype)
+        for piece in parameter.pieces:
+            overwrite(view_rows(whole, *piece.slice), self._slice(piece))
+        return whole
+
+    def _slice(self, piece: Piece) -> Tensor:
+        return (self._arriving.pop(piece, None) or self._start(piece)).wait()[0]
+
+    def _start(self, piece: Piece) -> Pending[list[Tensor]]:
+        return start_gather([piece], [piece.read("weight")], piece.parameter.dtype, self.mesh)
+
+    def _prefetch(self) -> None:
+        """Starts the next fetch's last step. Where that is a gather, the store is read one fetch before it."""
+        upcoming = self._next.get(self._last, ())
+        for piece in [piece for piece in self._arriving if piece not in upcoming]:
+            self._arriving.pop(piece).wait()
+        if shard_rank(self.mesh)[1] > 1:
+            self._arriving |= {piece: self._start(piece) for piece in upcoming if piece not in self._arriving}
+            upcoming = self._next.get((self._last[1], upcoming), ())
+        for piece in upcoming:
+            piece.kept.prefetch("weight")
+
+
+def shards_of(parameters: Iterable[Tensor]) -> Shards | None:
+    return next((parameter.shards for parameter in parameters if hasattr(parameter, "shards")), None)
+
+
+def is_split(parameter: Tensor) -> bool:
+    """Whether this rank keeps only its own pieces of the weight."""
+    return hasattr(parameter, "shards") and parameter.shards.splits_weights
+
+
+def kept_rows(parameter: Tensor) -> Iterator[tuple[Span, Tensor]]:
+    """The rows of the weight that this rank keeps, a piece at a time if it is split."""
+    if not is_split(parameter):
+        yield Span(0, row_count(parameter)), parameter
+        return
+    _check_untouched(parameter)
+    yield from ((piece.rows, piece.read("weight")) for piece in parameter.pieces if piece.rows.size)
+
+
+def rows_to_fill(parameter: Tensor) -> Iterator[tuple[Span, Tensor]]:
+    """As `kept_rows`, for a caller that overwrites each tensor."""
+    if not is_split(parameter):
+        yield from kept_rows(parameter)
+        return
+    parameter.shards.settle()
+    for piece in parameter.pieces:
+        if piece.rows.size:
+            values = paddle.empty(piece.shape(piece.rows), parameter.dtype)
+            yield piece.rows, values
+            piece.kept["weight"] = values
 
 
 def row_count(tensor: Tensor) -> int:
@@ -51,7 +173,7 @@ def shard_rank(mesh: Mesh) -> tuple[int, int]:
     return mesh.sep.rank * mesh.sharding.nranks + mesh.sharding.rank, mesh.sep.nranks * mesh.sharding.nranks
 
 
-def cut(parameter: Tensor, mesh: Mesh) -> list[Piece]:
+def cut(parameter: Tensor, mesh: Mesh, store: Store | None = None) -> list[Piece]:
     rank, ranks = shard_rank(mesh)
     rows, width = row_count(parameter), math.prod(parameter.shape[1:])
     if not rows * width:
@@ -61,7 +183,12 @@ def cut(parameter: Tensor, mesh: Mesh) -> list[Piece]:
         stop = min(start + step, rows)
         each = -(-(stop - start) // ranks)
         own = Span(min(stop, start + rank * each), min(stop, start + (rank + 1) * each))
-        pieces.append(Piece(parameter, Span(start, stop), own, each * width))
+        piece = Piece(
+            weakref.ref(parameter), Span(start, stop), own, each * width, ChunkedTensor(store or DeviceStore())
+        )
+        shape = piece.shape(own)
+        piece.kept.shapes = {"weight": (shape, parameter.dtype), "gradient": (shape, accumulator_dtype(parameter))}
+        pieces.append(piece)
     return pieces
 
 
@@ -81,29 +208,45 @@ def buckets(pieces: Sequence[Piece]) -> Iterator[list[Piece]]:
 
 
 def reduce_pieces(bucket: Sequence[Piece], slices: Sequence[Tensor], mesh: Mesh) -> Sequence[Tensor | None]:
-    """A tensor for each slice -> this rank's rows of its sum over sep, sharding and dp; None for no rows."""
+    """A tensor for each slice -> this rank's rows of its sum over sep and sharding; None for no rows."""
     ranks = shard_rank(mesh)[1]
-    if ranks == mesh.dp.nranks == 1:
+    if ranks == 1:
         return slices
     parts = [_padded(x, ranks * piece.length).reshape([ranks, -1]) for piece, x in zip(bucket, slices)]
     total = _joined(parts, axis=1)
     for group in (mesh.sep, mesh.sharding):
         total = reduce_scatter(total, group)
-    total = all_reduce(total, mesh.dp).flatten()
+    total = total.flatten()
     spans = end_to_end([piece.length for piece in bucket])
     return [_shaped(total, span.start, piece.shape(piece.rows)) for piece, span in zip(bucket, spans)]
 
 
-def gather_pieces(bucket: Sequence[Piece], owned: Sequence[Tensor | None], dtype: Any, mesh: Mesh) -> list[Tensor]:
-    """This rank's rows of each slice -> the whole slices."""
+def sum_pieces(pieces: Sequence[Piece], group: Group) -> None:
+    """Sums the pieces' gradients over a group whose ranks hold the same pieces."""
+    for bucket in buckets([piece for piece in pieces if piece.rows.size]) if group.nranks > 1 else ():
+        parts = [piece.kept.pop("gradient").flatten() for piece in bucket]
+        total = all_reduce(_joined(parts, axis=0), group)
+        for piece, span in zip(bucket, end_to_end([part.size for part in parts])):
+            piece.kept["gradient"] = _shaped(total, span.start, piece.shape(piece.rows))
+
+
+def start_gather(bucket: Sequence[Piece], owned: Sequence[Any], dtype: Any, mesh: Mesh) -> Pending[list[Tensor]]:
+    """This rank's rows of each slice, or None for no rows -> the whole slices."""
+    ranks = shard_rank(mesh)[1]
+    if ranks == 1:
+        return Pending.done(list(owned))
     parts = [
         paddle.zeros([piece.length], dtype) if x is None else _padded(x, piece.length)
         for piece, x in zip(bucket, owned)
     ]
-    gathered = all_gather(all_gather(_joined(parts, axis=0), mesh.sharding), mesh.sep)
-    by_rank = gathered.reshape([shard_rank(mesh)[1], -1])
-    columns = by_rank.split([piece.length for piece in bucket], axis=1) if bucket[1:] else [by_rank]
-    return [_shaped(x.contiguous().flatten(), 0, piece.shape(piece.slice)) for piece, x in zip(bucket, columns)]
+
+    def unpack(gathered: Tensor) -> list[Tensor]:
+        by_rank = gathered.reshape([ranks, -1])
+        columns = by_rank.split([piece.length for piece in bucket], axis=1) if bucket[1:] else [by_rank]
+        return [_shaped(x.contiguous().flatten(), 0, piece.shape(piece.slice)) for piece, x in zip(bucket, columns)]
+
+    first, last = (mesh.sharding, mesh.sep) if mesh.sep.nranks > 1 else (mesh.sep, mesh.sharding)
+    return start_all_gather(all_gather(_joined(parts, axis=0), first), last).then(unpack)
 
 
 def broadcast_from(owner: int, x: Tensor, mesh: Mesh) -> None:
@@ -112,6 +255,14 @@ def broadcast_from(owner: int, x: Tensor, mesh: Mesh) -> None:
     if mesh.sep.rank == sep_rank:
         broadcast(x, sharding_rank, mesh.sharding)
     broadcast(x, sep_rank, mesh.sep)
+
+
+def _check_untouched(parameter: Tensor) -> None:
+    if has_memory(parameter):
+        raise UsageError(
+            f"{parameter.name} was given values, but stage3 and offload_model keep the weights elsewhere; "
+            "set them with model_name_or_path, load_weights or Engine.load"
+        )
 
 
 def _padded(x: Tensor, length: int) -> Tensor:

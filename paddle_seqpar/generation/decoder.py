@@ -11,6 +11,7 @@ from paddle import Tensor
 from .. import distributed
 from ..context_parallel.all_to_all import HeadExchange
 from ..context_parallel.layout import SequenceLayout
+from ..distributed.param_group import ParamGroup
 from ..kernels import device_kind, matmul, narrow, precise, widen
 from ..models.batch import ShardedBatch
 from ..models.block import Block
@@ -39,7 +40,8 @@ class DecoderStepper:
         model, pp, vocab_size = self._model, self._model.mesh.pp, self._model.architecture.vocab_size
         if model.is_last_stage:
             features = model.head(widen(_last_token(hidden, layout)))
-            columns = precise(matmul(features, model.output_table, transpose_b=True))
+            with ParamGroup(tensors=[model.output_table]).fetched():
+                columns = precise(matmul(features, model.output_table, transpose_b=True))
             # Ranks on unlike hardware could round differently, and then choose different tokens.
             whole = distributed.broadcast(distributed.all_gather(columns, layout.mp_group, axis=2), 0, layout.group)
         else:
@@ -62,8 +64,11 @@ class DecoderStepper:
 
         def run_stage(x: Tensor) -> Tensor:
             for block, cache in zip(self._blocks, self.caches):
-                x = model.embedding(batch, 0) if block.index == model.architecture.encoder_layers else x
-                x = self._run_block(block, cache, x, batch, exchange, bias)
+                if block.index == model.architecture.encoder_layers:
+                    with ParamGroup([model.embedding]).fetched():
+                        x = model.embedding(batch, 0)
+                with ParamGroup([block]).fetched():
+                    x = self._run_block(block, cache, x, batch, exchange, bias)
             return x
 
         return self._through_stages(run_stage, batch), batch.layout

@@ -11,6 +11,7 @@ from ..config.generation import GenerationOptions
 from ..config.rope import scaled_range
 from ..config.schema import Config
 from ..data.prompts import Prompt
+from ..distributed.sharding import is_split
 from ..errors import UsageError
 from ..models.batch import agreement_in_replica
 from ..models.transformer import Transformer
@@ -19,13 +20,23 @@ from .decoder import DecoderStepper
 from .search import beam_search, sample
 from .t5 import T5Stepper
 
+_SHARED = "generate, in which the sharding ranks fetch weights together"
+
 logger = logging.getLogger("paddle_seqpar")
 
 
 def generate(model: Any, config: Config, prompts: Any, given: Mapping[str, Any], seed: int) -> Any:
-    """See `Engine.generate`. The model must be in evaluation mode. Data replicas do not communicate."""
+    """See `Engine.generate`. The model must be in evaluation mode.
+
+    Data replicas do not communicate, except those that fetch split weights together.
+    """
     is_batch = _is_batch(prompts)
-    with agreement_in_replica(distributed.Mesh.current(), "generate") as facts:
+    mesh = distributed.Mesh.current()
+    is_shared = isinstance(model, Transformer) and any(map(is_split, model.parameters()))
+    with (
+        distributed.agreement(mesh.sharding if is_shared else distributed.solo_group(), _SHARED) as shared_facts,
+        agreement_in_replica(mesh, "generate") as facts,
+    ):
         if not isinstance(model, Transformer):
             raise UsageError(f"generate needs a language model from build_model, got a {type(model).__name__}")
         options = GenerationOptions.of(given)
@@ -35,6 +46,7 @@ def generate(model: Any, config: Config, prompts: Any, given: Mapping[str, Any],
         facts["the prompts' checksum"] = derive_seed(
             repr([(prompt.source, prompt.ids, prompt.stop_ids) for prompt in checked])
         )
+        shared_facts.update(facts)
     results = [_continue(model, prompt, options, derive_seed("generate", seed, n)) for n, prompt in enumerate(checked)]
     return results if is_batch else results[0]
 

@@ -11,6 +11,7 @@ from paddle import Tensor
 
 from ..context_parallel.all_to_all import HeadExchange
 from ..context_parallel.stage import join
+from ..distributed.param_group import ParamGroup
 from ..kernels import narrow
 from ..models.batch import ShardedBatch
 from ..models.t5 import T5
@@ -35,9 +36,11 @@ class T5Stepper(DecoderStepper):
         encoded, exchange = self._through_stages(encode, source), self._exchange(source)
         self._sources = {block.index: self._new_cache(block) for block in self._blocks}
         for block in self._blocks:
-            for chunk, piece in enumerate(source.layout.pieces):
-                for k, v in exchange.tokens_to_heads(chunk, block.cross_keys(narrow(encoded, 1, piece)), "kv").wait():
-                    self._sources[block.index].append(k, v)
+            with ParamGroup([block.cross_attention]).fetched():
+                for chunk, piece in enumerate(source.layout.pieces):
+                    keys = block.cross_keys(narrow(encoded, 1, piece))
+                    for k, v in exchange.tokens_to_heads(chunk, keys, "kv").wait():
+                        self._sources[block.index].append(k, v)
 
     def _bias(self, tokens: int) -> Tensor | None:
         if not (self._blocks and self._own_heads.queries.size):

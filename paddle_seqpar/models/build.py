@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import paddle
 
@@ -12,12 +13,13 @@ from ..checkpoint.huggingface import PretrainedWeights
 from ..config.architecture import Architecture
 from ..config.schema import Config, ConfigSource, load_config
 from ..distributed import Mesh
+from ..distributed.sharding import Shards
 from ..errors import UsageError
-from ..offload import open_store
+from ..offload import DeviceStore, open_store
 from .bert import Classifier, PretrainingHead
 from .block import Settings
 from .objectives import CausalLM, Classification, MaskedLM
-from .parameters import initialize, placement, set_own_part
+from .parameters import fill, initialize
 from .t5 import T5
 from .transformer import Transformer
 
@@ -27,7 +29,8 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
 
     Its weights are those of `model_name_or_path`, or else depend on the config's seed alone. Pass `weights=False` to
     skip them when a checkpoint is about to be loaded. It is ready for `fleet.distributed_model`; under mp, train it
-    with `Engine` or call `register_sequence_parallel_allreduce_hooks` on it.
+    with `Engine` or call `register_sequence_parallel_allreduce_hooks` on it. With `sharding: stage3` or
+    `offload_model`, no rank ever holds all the weights, and only `Engine` can train it.
     """
     config = load_config(config)
     architecture, mesh = config.architecture, Mesh.current()
@@ -44,8 +47,10 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
         open_store(config.offload, config.offload_dir, config.offload_device_budget),
         config.kernel,
     )
-    with _default_dtype(config.dtype):
+    with _default_dtype(config.dtype), paddle.LazyGuard() if config.splits_weights else nullcontext():
         model = _new_model(architecture, settings, mesh)
+    if config.splits_weights or config.sharding == "stage2":
+        _shard(model, config)
     if weights and config.model_name_or_path:
         _load_pretrained(model, config)
     elif weights:
@@ -65,6 +70,27 @@ def _new_model(architecture: Architecture, settings: Settings, mesh: Mesh) -> Tr
     )
 
 
+def _shard(model: Transformer, config: Config) -> None:
+    """Splits the matrices that stages use. The other tensors are small, and stay whole."""
+    with distributed.agreement(model.mesh.world, "build_model") as facts:
+        facts.update(sharding=config.sharding, offload_model=config.offload_model)
+        if config.splits_weights:  # no broadcast will make the replicas' weights equal
+            facts.update(seed=config.seed, model_name_or_path=config.model_name_or_path)
+    staged = ("embedding.", "layers.", "head.tokens.")
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim == 2 and name.startswith(staged)}
+    store = model.settings.store if config.offload_model else DeviceStore()
+    Shards(matrices.values(), model.mesh, store, config.splits_weights)
+    if config.splits_weights:
+        model.register_state_dict_hook(_refuse_state_dict)
+        for name, parameter in model.named_parameters():
+            if name not in matrices:
+                parameter.initialize()
+
+
+def _refuse_state_dict(_: object) -> None:
+    raise UsageError("under stage3 or offload_model a rank has no whole weights; use Engine.save, and then export")
+
+
 def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
     """Each rank reads its own part of the parameters that it holds."""
     with distributed.agreement(distributed.world_group(), "loading the pretrained weights"):
@@ -73,7 +99,7 @@ def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
             if name in pretrained.fresh:
                 initialize([(name, parameter)], config.seed, config.architecture.init_std)
             else:
-                set_own_part(parameter, pretrained.read(name, placement(parameter).slices))
+                fill(parameter, partial(pretrained.read, name))
     if distributed.world_group().rank == 0:
         pretrained.report()
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
@@ -11,7 +12,9 @@ import paddle
 from paddle import Tensor
 
 from .. import distributed
-from ..kernels import cast, pad_to, resized
+from ..distributed.sharding import rows_to_fill
+from ..kernels import cast, resized
+from ..planning.masks import Span
 from ..planning.seeds import derive_seed
 
 _TILE = 1024  # random weights come in tiles of this edge, so that a rank draws only those that it holds
@@ -31,6 +34,13 @@ class Placement(NamedTuple):
         own = slice(self.start, self.start + self.size)
         return tuple(own if axis == self.axis else slice(0, extent) for axis, extent in enumerate(self.whole_shape))
 
+    def slices_of(self, rows: Span | None) -> tuple[slice, ...]:
+        """Selects those rows of this rank's part, without the padding."""
+        if rows is None or not self.whole_shape:
+            return self.slices
+        own, *others = self.slices
+        return slice(min(own.start + rows.start, own.stop), min(own.start + rows.stop, own.stop)), *others
+
 
 def placement(tensor: Tensor) -> Placement:
     """The placement of a parameter over fleet's mp ranks. `whole_size` on it gives its length without padding."""
@@ -43,12 +53,15 @@ def placement(tensor: Tensor) -> Placement:
     return Placement(tuple(resized(tensor.shape, axis, whole)), axis, start, min(share, whole - start))
 
 
-def set_own_part(parameter: Tensor, part: np.ndarray | Tensor) -> None:
-    """Give a parameter the values that its placement's `index` selects."""
-    axis = placement(parameter).axis
-    value = cast(paddle.to_tensor(part), parameter.dtype)
-    with paddle.no_grad():
-        paddle.assign(value if axis is None else pad_to(value, axis, parameter.shape[axis]), parameter)
+@paddle.no_grad()
+def fill(parameter: Tensor, read: Callable[[tuple[slice, ...]], np.ndarray]) -> None:
+    """Set the parts of a parameter that this rank keeps. `read(index)` gives that part of the whole tensor."""
+    where = placement(parameter)
+    for rows, target in rows_to_fill(parameter):
+        values = read(where.slices_of(rows))
+        if list(values.shape) != list(target.shape):
+            values = np.pad(values, [(0, padded - size) for padded, size in zip(target.shape, values.shape)])
+        paddle.assign(cast(paddle.to_tensor(values), parameter.dtype), target)
 
 
 def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std: float) -> None:
@@ -58,12 +71,12 @@ def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std: float) 
     """
     for name, parameter in parameters:
         if parameter.ndim == 2:
-            rows, columns = placement(parameter).slices
-            values = _normal(derive_seed(seed, name), placement(parameter).whole_shape, rows, columns)
-            set_own_part(parameter, values * np.float32(getattr(parameter, "init_std", std)))
+            spread = np.float32(getattr(parameter, "init_std", std))
+            fill(parameter, partial(_normal, derive_seed(seed, name), placement(parameter).whole_shape, spread))
 
 
-def _normal(seed: int, shape: tuple[int, ...], rows: slice, columns: slice) -> np.ndarray:
+def _normal(seed: int, shape: tuple[int, ...], std: np.float32, index: tuple[slice, ...]) -> np.ndarray:
+    rows, columns = index
     top, left = (part.start - part.start % _TILE for part in (rows, columns))
     covered = np.empty((rows.stop - top, columns.stop - left), np.float32)
     for row, column in product(range(top, rows.stop, _TILE), range(left, columns.stop, _TILE)):
@@ -71,4 +84,4 @@ def _normal(seed: int, shape: tuple[int, ...], rows: slice, columns: slice) -> n
         tile = np.random.default_rng([seed, row, column]).standard_normal(extent, np.float32)
         target = covered[row - top : row - top + _TILE, column - left : column - left + _TILE]
         target[:] = tile[: target.shape[0], : target.shape[1]]
-    return covered[rows.start - top :, columns.start - left :]
+    return covered[rows.start - top :, columns.start - left :] * std

@@ -16,6 +16,7 @@ from ..context_parallel.layout import sum_by_slot
 from ..context_parallel.rng import local_rng
 from ..context_parallel.stage import TokenWiseStage, join, split
 from ..distributed import Group, Mesh, all_reduce
+from ..distributed.param_group import ParamGroup
 from ..errors import UsageError
 from ..kernels import cast, device_kind, widen
 from ..offload import ChunkedTensor
@@ -150,8 +151,9 @@ class Transformer(nn.Layer):
         head, store, mp = self.head, self.settings.store, self.mesh.mp
         vocabulary = Vocabulary(self.output_table, head.bias, True, self.architecture.vocab_size, mp, temperature)
         at_a_time = max(default_loss_tokens(device_kind(), self.output_table.shape[0]) // mp.nranks, 1)
+        layers = [layer for layer in head.children() if layer is not head.tokens]  # the table is not fetched yet
         features = TokenWiseStage(
-            lambda chunk, x: [head(labels.picks.take(chunk, x))], len(hidden), [head], [hidden], store
+            lambda chunk, x: [head(labels.picks.take(chunk, x))], len(hidden), layers, [hidden], store
         ).run()
         stage = CrossEntropy(
             features.pop(), vocabulary, labels.ids, labels.weights, at_a_time, store, per_token, entropy
@@ -163,7 +165,9 @@ class Transformer(nn.Layer):
         mp = self.mesh.mp
         with local_rng():
             features = self.head(widen(join(hidden, 1)))
-        columns = GatherOp.apply(column_linear(features, widen(self.output_table).t(), self.head.bias, mp, 1), 2, mp)
+        with ParamGroup(tensors=[self.output_table]).fetched():
+            own_columns = column_linear(features, widen(self.output_table).t(), self.head.bias, mp, 1)
+        columns = GatherOp.apply(own_columns, 2, mp)
         return batch.layout.gather(ScatterOp.apply(columns[..., : self.architecture.vocab_size], 1, mp))
 
     def chunks_of(self, hidden: Tensor, batch: ShardedBatch) -> ChunkedTensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
 from collections.abc import Iterator
@@ -18,13 +19,16 @@ from ..checkpoint.manifest import MANIFEST_NAME, Manifest, Progress, StoredTenso
 from ..checkpoint.model_match import another_model, architecture_fields, check_same_model
 from ..checkpoint.run_folder import make_durable, partial_path, writing
 from ..config.types import brief, user_path
-from ..distributed.sharding import row_count
+from ..distributed.sharding import is_split, kept_rows, rows_to_fill
 from ..errors import StorageError, UsageError
 from ..kernels import HALF_DTYPES
 from ..models import placement
+from ..offload import DiskStore
 from ..planning.masks import Span
 from .optimizer import MeshOptimizer, is_first_copy
 from .update_rules import State
+
+_SMALLEST_FILE_BYTES = 16 * 2**20
 
 
 class _Box(NamedTuple):
@@ -84,8 +88,9 @@ def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> 
                 f"{optimizer.rule.name}; use the same one, or load only the weights with load_weights"
             )
         for name, tensor in tensors.items():
-            _fill(tensor, path, name, manifest.weights[name], _box(tensor))
-        for state in optimizer.rule.states() if optimizer else ():
+            for rows, values in rows_to_fill(tensor):
+                _fill(values, path, name, manifest.weights[name], _box(tensor, rows))
+        for state in optimizer.rule.states(changing=True) if optimizer else ():
             if state.master.dtype != state.parameter.dtype:
                 _fill(state.master, path, state.name, manifest.weights[state.name], _box(state.parameter, state.rows))
             for name, tensor, box in _state_boxes(state):
@@ -96,19 +101,16 @@ def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> 
 
 def _tensors(model: Any) -> dict[str, Tensor]:
     """Parameters, and the buffers that the model asks to have saved."""
-    saved = {id(tensor) for tensor in model.state_dict().values()}
+    state = model.state_dict(use_hook=False) if any(map(is_split, model.parameters())) else model.state_dict()
+    saved = {id(tensor) for tensor in state.values()}
     return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if id(b) in saved}
 
 
 def _box(parameter: Tensor, rows: Span | None = None) -> _Box:
     where = placement(parameter)
-    rows = rows or Span(0, row_count(parameter))
-    shape = [rows.size, *parameter.shape[1:]]
-    start = [rows.start] + [0] * (len(shape) - 1)
-    if where.axis is not None:
-        shape[where.axis] = max(0, min(shape[where.axis], where.size - start[where.axis]))
-        start[where.axis] += where.start
-    return _Box(list(where.whole_shape) or [1], start, tuple(slice(size) for size in shape))
+    index = where.slices_of(rows) or (slice(0, 1),)
+    real = tuple(slice(part.stop - part.start) for part in index)
+    return _Box(list(where.whole_shape) or [1], [part.start for part in index], real)
 
 
 def _state_boxes(state: State) -> Iterator[tuple[str, Tensor, _Box]]:
@@ -126,23 +128,29 @@ def _state_boxes(state: State) -> Iterator[tuple[str, Tensor, _Box]]:
 
 @paddle.no_grad()
 def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[str, Any]:
-    mesh = optimizer.mesh
-    rank = mesh.world.rank
-    weights, states = BlockWriter(folder, f"weights-{rank:05d}"), BlockWriter(folder, f"optimizer-{rank:05d}")
-    owned = [state for state in optimizer.rule.states() if mesh.dp.rank == 0 and is_first_copy(state.parameter, mesh)]
-    for state in owned:
-        _write(weights, state.name, state.master, _box(state.parameter, state.rows))
-    if mesh.replica[0] == mesh.sep.rank == 0:
+    mesh, shards = optimizer.mesh, optimizer.shards
+    # A writer holds a whole file, which must stay small beside a model that is not in memory.
+    limit = max(shards.size // 16, _SMALLEST_FILE_BYTES) if shards and isinstance(shards.store, DiskStore) else math.inf
+    weights, states = (BlockWriter(folder, f"{kind}-{mesh.world.rank:05d}", limit) for kind in ("weights", "optimizer"))
+
+    def owned() -> Iterator[State]:
+        return (state for state in optimizer.rule.states() if is_first_copy(state.parameter, mesh))
+
+    if mesh.dp.rank == 0:
+        for state in owned():
+            _write(weights, state.name, state.master, _box(state.parameter, state.rows))
         for name, tensor in _tensors(model).items():
-            if name not in optimizer.parameters and is_first_copy(tensor, mesh):
-                _write(weights, name, tensor, _box(tensor))
-    weights.flush()
-    for state in owned:
-        own_box = _box(state.parameter, state.rows)
-        for name, tensor, box in _state_boxes(state):
-            if box == own_box or not any(own_box.start):  # one piece saves the counters
-                _write(states, name, tensor, box)
-    states.flush()
+            leads = is_split(tensor) or mesh.sharding.rank == mesh.sep.rank == 0
+            if name not in optimizer.parameters and leads and is_first_copy(tensor, mesh):
+                for rows, values in kept_rows(tensor):
+                    _write(weights, name, values, _box(tensor, rows))
+        weights.flush()
+        for state in owned():
+            own_box = _box(state.parameter, state.rows)
+            for name, tensor, box in _state_boxes(state):
+                if box == own_box or (state.rows.start == 0 and mesh.mp.rank == 0):  # one piece saves the counters
+                    _write(states, name, tensor, box)
+        states.flush()
     return {"files": weights.files | states.files, "weights": weights.tensors, "optimizer": states.tensors}
 
 

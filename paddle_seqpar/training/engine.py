@@ -21,11 +21,13 @@ from .. import distributed, kernels
 from ..checkpoint.manifest import DataRecord, Progress
 from ..compat.fleet_setup import unwrapped
 from ..compat.optimizers import scheduler_of
-from ..config.schema import ConfigSource, load_config
+from ..config.schema import Config, ConfigSource, load_config
 from ..config.types import user_path
+from ..distributed.sharding import Shards, is_split, shards_of
 from ..errors import UsageError
 from ..generation.generate import generate
 from ..models.batch import agreement_in_replica
+from ..offload import DeviceStore
 from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
 from .optimizer import LossScale, MeshOptimizer, apply_patterns, stages_of_tied
@@ -42,6 +44,8 @@ from .step import (
     objective_of,
     run_micro_batches,
 )
+
+_TOGETHER = "a step, in which the sharding ranks go through each block together (pad with labels of -100)"
 
 
 class Engine:
@@ -76,10 +80,12 @@ class Engine:
         self._schedule = self._choose_schedule(schedule, optimizer)
 
         parameters = dict(self.model.named_parameters())
+        self._shards = shards_of(parameters.values())
+        _check_shards(self._shards, self.config, optimizer)
         apply_patterns(parameters, self.config, mesh)
         needs_scale = any(parameter.dtype == paddle.float16 for parameter in parameters.values())
         self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
-        trains = any(not parameter.stop_gradient for parameter in parameters.values())
+        trains = any(not parameter.stop_gradient and not is_split(parameter) for parameter in parameters.values())
         self._pipeline = None
         if mesh.pp.nranks > 1:
             stages_of_tied(parameters, mesh)  # refuses names that clash
@@ -215,13 +221,16 @@ class Engine:
         mesh = self._mesh
         waiting: deque[MicroBatch] = deque()
         counts: list[Mapping[str, Any]] = []
-        with distributed.agreement(mesh.world, "a step") as facts:
+        together = mesh.sharding if self._shards else distributed.solo_group()
+        with distributed.agreement(mesh.world, "a step") as facts, distributed.agreement(together, _TOGETHER) as alike:
             for index, batch in enumerate(_in_lockstep(micro_batches, mesh)):
                 seed = derive_seed("step", self.seed, self.global_step, index, mesh.replica[0])
                 kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
                 inputs = self._step.prepare(self.model, batch)
                 waiting.append(MicroBatch(inputs, seed))
                 counts.append({term: count_of(count) for term, count in by_term(self._step.count(inputs)).items()})
+            alike["the number of micro-batches"] = len(counts)
+            alike["the micro-batches without labels"] = [index for index, terms in enumerate(counts) if not terms]
             facts["the step number"] = self.global_step
         leads_replica = mesh.mp.rank == mesh.sep.rank == mesh.pp.rank == 0
         return waiting, self._add_over_ranks(add_by_term(counts) if leads_replica else {})
@@ -235,6 +244,22 @@ class Engine:
 
     def _add_over_ranks(self, terms: Mapping[str, Any]) -> dict[str, Any]:
         return add_by_term(distributed.gather_json(terms, self._mesh.world))
+
+
+def _check_shards(shards: Shards | None, config: Config, optimizer: Any) -> None:
+    """`build_model` acts on `sharding` and `offload_model`, so the engine cannot where that did not."""
+    if (
+        (config.sharding != "stage1" and not shards)
+        or (config.splits_weights and not (shards and shards.splits_weights))
+        or (config.offload_model and shards and isinstance(shards.store, DeviceStore))
+    ):
+        key = "offload_model" if config.offload_model else f"sharding: {config.sharding}"
+        raise UsageError(f"{key} needs a model that build_model made with it; give both the same config, or remove it")
+    if shards and optimizer is not None:
+        raise UsageError(
+            "an optimizer of your own needs whole gradients and weights; use the config's AdamW, or build the model "
+            "with sharding: stage1 and without offload_model"
+        )
 
 
 def _in_lockstep(micro_batches: Any, mesh: distributed.Mesh) -> Iterator[Any]:

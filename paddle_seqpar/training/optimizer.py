@@ -18,10 +18,10 @@ from ..config.schema import Config
 from ..config.types import brief
 from ..distributed import Mesh
 from ..distributed.param_group import drop_gradient, has_gradient, keep_float32_sum, reduce_gradients
-from ..distributed.sharding import cut
+from ..distributed.sharding import cut, shards_of, sum_pieces
 from ..errors import UsageError
 from ..models import placement
-from ..sequence_parallel.hooks import reduce_marked_gradients
+from ..sequence_parallel.hooks import is_sequence_parallel_parameter, reduce_marked_gradients
 from .update_rules import NO_CLIP, AdamW, OwnOptimizer, listed_in, matches
 
 GROWTH_INTERVAL = 1000
@@ -59,7 +59,12 @@ class MeshOptimizer:
         self._tied = stages_of_tied(self.parameters, mesh)
         for parameter in self.parameters.values():
             keep_float32_sum(parameter)
-        self._pieces = {piece: name for name, parameter in self.parameters.items() for piece in cut(parameter, mesh)}
+        self._pieces = {
+            piece: name for name, p in self.parameters.items() for piece in getattr(p, "pieces", None) or cut(p, mesh)
+        }
+        self.shards = shards_of(self._all)
+        if self.shards:
+            self.shards.trained = {id(parameter) for parameter in self.parameters.values()}
         self.rule = AdamW(self._pieces, config, mesh) if own is None else OwnOptimizer(self._pieces, config, mesh, own)
         self._clips = {n: clip if self.parameters[n].need_clip else NO_CLIP for n, clip in self.rule.clips.items()}
         self._has_stepped = False
@@ -70,9 +75,9 @@ class MeshOptimizer:
         if not self._has_stepped:
             self._has_stepped = True
             self._warn_of_unused()
-        reduce_marked_gradients(self.parameters.values(), self.mesh.mp)
-        reduce_gradients(list(self._pieces), self.mesh)
-        self._sum_tied_gradients()
+        if self.shards:
+            self.shards.settle()
+        self._finish_sums()
         squares = self._squares_by_clip()
         norm = math.sqrt(sum(squares.values())) / loss_scale
         if math.isfinite(norm):
@@ -84,10 +89,29 @@ class MeshOptimizer:
         return norm
 
     def drop_gradients(self) -> None:
+        if self.shards:
+            self.shards.settle()
         for parameter in self._all:
             drop_gradient(parameter)
         for piece in self._pieces:
-            piece.gradient = None
+            piece.kept.discard("gradient")
+
+    def _finish_sums(self) -> None:
+        """Leaves in each piece its gradient over all ranks. Under stage2 and stage3, backward has done the most."""
+        mesh = self.mesh
+        early = {name for name, parameter in self.parameters.items() if hasattr(parameter, "shards")}
+        reduce_marked_gradients([p for name, p in self.parameters.items() if name not in early], mesh.mp)
+        late = set(self.parameters) - early
+        if self.shards:  # a user's own code may have used a matrix outside any stage
+            own = [name for name in early if has_gradient(self.parameters[name])]
+            late.update(*distributed.gather_json(own, mesh.world))
+        reduce_gradients([piece for piece, name in self._pieces.items() if name in late], mesh)
+        marked = [
+            p for p, name in self._pieces.items() if name in early and is_sequence_parallel_parameter(p.parameter)
+        ]
+        sum_pieces(marked, mesh.mp)
+        sum_pieces(list(self._pieces), mesh.dp)
+        self._sum_tied_gradients()
 
     def _sum_tied_gradients(self) -> None:
         """The stages with a parameter trade gradients, and add them in one order, so that their copies stay equal."""
@@ -95,18 +119,21 @@ class MeshOptimizer:
         for name, stages in self._tied.items():
             pieces = [piece for piece, owner in self._pieces.items() if owner == name and piece.rows.size]
             for index in range(max(distributed.gather_json(len(pieces), pp))):
-                gradient = pieces[index].gradient if pieces else paddle.empty([0], paddle.float32)
+                gradient = pieces[index].read("gradient") if pieces else paddle.empty([0], paddle.float32)
                 parts = [gradient if n in stages else paddle.empty([0], gradient.dtype) for n in range(pp.nranks)]
                 received = distributed.all_to_all(parts, [part.shape for part in parts], pp)
                 if pieces:
-                    pieces[index].gradient = paddle.add_n([received[stage] for stage in stages])
+                    pieces[index].kept["gradient"] = paddle.add_n([received[stage] for stage in stages])
 
     def _squares_by_clip(self) -> Counter[str]:
         """The squared norm of all ranks' gradients under each label. Of an element's copies, one counts."""
         parts: dict[str, list[Tensor]] = {}
-        for piece, name in self._pieces.items():
-            if piece.rows.size and name in self._counted:
-                parts.setdefault(self._clips[name].label, []).append(sum_of_squares(piece.gradient).astype("float64"))
+        counted = [piece for piece, name in self._pieces.items() if piece.rows.size and name in self._counted]
+        for piece, ahead in zip(counted, [*counted[1:], None]):
+            if ahead:
+                ahead.kept.prefetch("gradient")
+            square = sum_of_squares(piece.read("gradient")).astype("float64")
+            parts.setdefault(self._clips[self._pieces[piece]].label, []).append(square)
         own = {label: paddle.concat(squares).sum().item() for label, squares in parts.items()}
         total: Counter[str] = Counter()
         for squares in distributed.gather_json(own, self.mesh.world):
@@ -115,7 +142,11 @@ class MeshOptimizer:
 
     def _warn_of_unused(self) -> None:
         """A parameter is in use if any rank has its gradient: a rank may have no heads, tokens or batch of its own."""
-        own = {name: has_gradient(p) or getattr(p, "may_be_unused", False) for name, p in self.parameters.items()}
+        reduced = self.shards.used if self.shards else ()
+        own = {
+            name: has_gradient(p) or id(p) in reduced or getattr(p, "may_be_unused", False)
+            for name, p in self.parameters.items()
+        }
         unused = [name for name, used in own.items() if not used]
         suspects = {name for names in distributed.gather_json(unused, self.mesh.world) for name in names}
         if not suspects:

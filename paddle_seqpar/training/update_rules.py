@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -15,14 +16,15 @@ from ..compat import optimizers
 from ..compat.tensors import share_gradient, view_rows
 from ..config.schema import Config
 from ..distributed.collectives import overwrite
-from ..distributed.sharding import Piece, broadcast_from, buckets, gather_pieces, row_count, shard_rank
+from ..distributed.sharding import Piece, broadcast_from, buckets, is_split, row_count, shard_rank, start_gather
 from ..errors import UsageError
 from ..models import placement
+from ..offload import ChunkedTensor
 from ..planning.masks import Span
 
 
 class State(NamedTuple):
-    """What a rank keeps for some rows of a parameter. Write into the tensors to change it."""
+    """What a rank keeps for some rows of a parameter."""
 
     name: str
     parameter: Tensor
@@ -39,6 +41,8 @@ class Clip(NamedTuple):
 
 
 NO_CLIP = Clip("none", 0.0)
+_MOMENTS = ("moment1", "moment2")
+_HOST = paddle.CPUPlace()
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -46,7 +50,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 class AdamW:
-    """Each rank updates its own pieces, and keeps master weights and moments for those alone."""
+    """Each rank updates its own pieces, one at a time. A piece's master weights and moments wait in its store."""
 
     name = "AdamW"
 
@@ -54,47 +58,72 @@ class AdamW:
         self._names, self._config, self._mesh = pieces, config, mesh
         self._betas = config.adam_beta1, config.adam_beta2
         self.clips = dict.fromkeys(pieces.values(), Clip("all", config.max_grad_norm))
-        self._kept = {piece: self._first_state(piece) for piece in pieces if piece.rows.size}
+        self._kept = {piece: ChunkedTensor(piece.kept.store) for piece in pieces if piece.rows.size}
+        self._powers = {  # Paddle's op takes these on the host, and checkpoints hold its names for them
+            piece: {
+                f"beta{n}_pow_acc": paddle.to_tensor([beta], kernels.accumulator_dtype(piece.parameter), _HOST)
+                for n, beta in enumerate(self._betas, 1)
+            }
+            for piece in self._kept
+        }
 
     def update(self, learning_rate: float, factors: Mapping[str, float]) -> None:
         """Applies each piece's gradient times its parameter's factor."""
-        for bucket in buckets(list(self._names)):
-            weights = [self._update(piece, learning_rate, factors) if piece.rows.size else None for piece in bucket]
-            if shard_rank(self._mesh)[1] > 1:
-                weights = [*gather_pieces(bucket, weights, bucket[0].parameter.dtype, self._mesh)]
-            for piece, weight in zip(bucket, weights):
-                overwrite(view_rows(piece.parameter, *piece.slice), weight)
+        upcoming = dict(itertools.pairwise(self._kept))
+        for piece in self._kept:
+            if ahead := upcoming.get(piece):
+                for key in ("gradient", "master" if "master" in self._kept[ahead] else "weight", *_MOMENTS):
+                    ahead.kept.prefetch(key)
+                    self._kept[ahead].prefetch(key)
+            self._update(piece, learning_rate, factors[self._names[piece]])
+        whole = [piece for piece in self._names if not is_split(piece.parameter)]
+        for bucket in buckets(whole) if shard_rank(self._mesh)[1] > 1 else ():
+            owned = [view_rows(piece.parameter, *piece.rows) if piece.rows.size else None for piece in bucket]
+            for piece, rows in zip(bucket, start_gather(bucket, owned, bucket[0].parameter.dtype, self._mesh).wait()):
+                overwrite(view_rows(piece.parameter, *piece.slice), rows)
 
-    def states(self) -> Iterator[State]:
-        return map(self._state, self._kept)
+    def states(self, changing: bool = False) -> Iterator[State]:
+        """One piece's at a time. With `changing`, what the caller writes into the tensors is kept."""
+        for piece in self._kept:
+            state = self._read(piece)
+            try:
+                yield state
+            finally:
+                if changing:
+                    self._keep(piece, state)
 
-    def _update(self, piece: Piece, learning_rate: float, factors: Mapping[str, float]) -> Tensor:
-        config, (name, parameter, _, master, slots) = self._config, self._state(piece)
-        gradient, piece.gradient = piece.gradient, None
-        if factors[name] != 1:
-            gradient.scale_(factors[name])
+    def _update(self, piece: Piece, learning_rate: float, factor: float) -> None:
+        config, state = self._config, self._read(piece)
+        name, parameter, _, master, slots = state
+        gradient = piece.kept.pop("gradient")
+        if factor != 1:
+            gradient.scale_(factor)
         if parameter.regularizer is not None:
             gradient = gradient + parameter.regularizer(master, gradient, gradient.block)
         multipliers = [factor for pattern, factor in config.lr_multipliers.items() if fnmatchcase(name, pattern)]
         rate = learning_rate * (multipliers[-1] if multipliers else parameter.optimize_attr.get("learning_rate", 1.0))
         decay = 0.0 if matches(name, config.no_decay_parameters) else config.weight_decay
         optimizers.adamw_(master, gradient, slots, rate, self._betas, config.adam_epsilon, decay)
-        return kernels.cast(master, parameter.dtype)
+        self._keep(piece, state)
+        if is_split(parameter):
+            piece.kept["weight"] = kernels.cast(master, parameter.dtype)
+        else:
+            overwrite(view_rows(parameter, *piece.rows), kernels.cast(master, parameter.dtype))
 
-    def _first_state(self, piece: Piece) -> dict[str, Tensor]:
-        weight = view_rows(piece.parameter, *piece.rows)
-        dtype = kernels.accumulator_dtype(weight)
-        state = {} if weight.dtype == dtype else {"master": weight.astype(dtype)}
-        for order, beta in enumerate(self._betas, 1):  # Paddle's names, which checkpoints hold
-            state[f"moment{order}"] = paddle.zeros(weight.shape, dtype)
-            state[f"beta{order}_pow_acc"] = paddle.to_tensor([beta], dtype, paddle.CPUPlace())
-        return state
+    def _read(self, piece: Piece) -> State:
+        parameter, kept = piece.parameter, self._kept[piece]
+        if "master" in kept:
+            master = kept["master"]
+        else:  # a new view each time, as anyone may have given the parameter new memory
+            master = kernels.precise(piece.read("weight") if is_split(parameter) else view_rows(parameter, *piece.rows))
+        moments = {key: kept[key] if key in kept else paddle.zeros_like(master) for key in _MOMENTS}
+        return State(self._names[piece], parameter, piece.rows, master, moments | self._powers[piece])
 
-    def _state(self, piece: Piece) -> State:
-        slots = dict(self._kept[piece])
-        # A new view each time, as anyone may have given the parameter new memory.
-        master = slots.pop("master") if "master" in slots else view_rows(piece.parameter, *piece.rows)
-        return State(self._names[piece], piece.parameter, piece.rows, master, slots)
+    def _keep(self, piece: Piece, state: State) -> None:
+        for key in _MOMENTS:
+            self._kept[piece][key] = state.slots[key]
+        if state.master.dtype != piece.parameter.dtype:
+            self._kept[piece]["master"] = state.master
 
 
 class OwnOptimizer:
@@ -131,9 +160,10 @@ class OwnOptimizer:
     def update(self, learning_rate: float, factors: Mapping[str, float]) -> None:
         slices: list[Tensor] = []
         for bucket in buckets(list(self._names)):
-            dtype = kernels.accumulator_dtype(bucket[0].parameter)
-            for piece, rows in zip(bucket, gather_pieces(bucket, [p.gradient for p in bucket], dtype, self._mesh)):
-                name, piece.gradient = self._names[piece], None
+            dtype, owned = kernels.accumulator_dtype(bucket[0].parameter), [piece.read("gradient") for piece in bucket]
+            for piece, rows in zip(bucket, start_gather(bucket, owned, dtype, self._mesh).wait()):
+                name = self._names[piece]
+                piece.kept.discard("gradient")
                 if name in self._masters:
                     slices.append(rows)
                     if piece.is_last:
@@ -150,7 +180,7 @@ class OwnOptimizer:
                     overwrite(parameter, self._masters[name].astype(parameter.dtype))
             broadcast_from(self._owners[name], parameter, self._mesh)
 
-    def states(self) -> Iterator[State]:
+    def states(self, changing: bool = False) -> Iterator[State]:
         for name, master in self._masters.items():
             slots = optimizers.state_of(self._optimizer, master)
             yield State(name, self._parameters[name], Span(0, row_count(master)), master, slots)

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 from paddle_seqpar.compat import optimizers
-from paddle_seqpar.compat.tensors import share_gradient, view_rows
+from paddle_seqpar.compat.tensors import has_memory, lend_memory, share_gradient, view_rows
 
 
 def test_the_fused_update_is_that_of_paddles_class_and_writes_through_a_view():
@@ -33,3 +33,15 @@ def test_an_optimizer_can_be_read_and_pointed_at_a_stand_in():
     share_gradient(other, paddle.ones([2]))
     optimizer.step()
     assert other.tolist() == [-3, -3] and other.name == parameter.name
+
+
+def test_a_parameter_and_its_aliases_can_give_up_their_memory_and_get_another():
+    with paddle.LazyGuard():
+        weight = paddle.nn.Linear(2, 3).weight
+    assert not has_memory(weight)
+    lend_memory(paddle.ones([2, 3]), weight)
+    alias = weight.detach()
+    lend_memory(None, weight)
+    assert not has_memory(alias) and (weight.shape, weight.dtype) == ([2, 3], paddle.float32)
+    lend_memory(paddle.full([2, 3], 2.0), weight)
+    assert alias.sum().item() == 12

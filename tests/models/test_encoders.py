@@ -8,7 +8,7 @@ from paddle_seqpar import distributed
 from paddle_seqpar.checkpoint.huggingface import name_table
 from paddle_seqpar.config.architecture import DistanceBuckets
 from paddle_seqpar.generation.t5 import T5Stepper
-from paddle_seqpar.models.parameters import placement, set_own_part
+from paddle_seqpar.models.parameters import fill, placement
 from paddle_seqpar.models.t5 import bucket_of
 from tests.plain import token_losses
 from tests.ranks import on_ranks, run_on_ranks
@@ -29,7 +29,7 @@ def build(fields, **keys):
     for number, parameter in enumerate(p for p in model.parameters() if p.ndim == 1):
         where = placement(parameter)
         values = np.random.default_rng(number).normal(0.5, 0.2, where.whole_shape).astype("float32")
-        set_own_part(parameter, values[where.slices])
+        fill(parameter, values.__getitem__)
     return model
 
 
