@@ -69,7 +69,31 @@ def visible_pairs(sq, sk, causal=False, window=None, document_ids=None, kv_docum
     return visible
 
 
-def attention(q, k, v, dout=None, *, scale=None, bias=None, keep=None, dropout=0.0, visible=None, **mask):
+def shown_by(startend_row_indices, sq, causal):
+    """bool `[batch, mask heads, sq, sk]`: the pairs that FlashMask's bounds leave, apart from the causal triangle."""
+    indices, row = np.asarray(startend_row_indices), np.arange(sq)[:, None]
+    c = [indices[:, :, None, :, n] for n in range(indices.shape[3])]
+    if len(c) == 4:
+        return ~((c[0] <= row) & (row < c[1]) | (c[2] <= row) & (row < c[3]))
+    if len(c) == 2:
+        return ~((c[0] <= row) & (row < c[1])) if causal else ~((row >= c[0]) | (row < c[1]))
+    return row < c[0]
+
+
+def attention(
+    q,
+    k,
+    v,
+    dout=None,
+    *,
+    scale=None,
+    bias=None,
+    keep=None,
+    dropout=0.0,
+    visible=None,
+    startend_row_indices=None,
+    **mask,
+):
     """Attention of q `[batch, sq, heads, dim]` over k and v `[batch, sk, kv heads, dim]`; gradients too, given dout.
 
     `mask` is the keywords of `visible_pairs`, or give `visible` `[batch, 1 or heads, sq, sk]` itself. Query i and key j
@@ -82,6 +106,9 @@ def attention(q, k, v, dout=None, *, scale=None, bias=None, keep=None, dropout=0
     distance = np.arange(sk) - np.arange(sq)[:, None] + sq - 1
     if visible is None:
         visible = visible_pairs(sq, sk, **mask)[:, None]
+    if startend_row_indices is not None:
+        shown = shown_by(startend_row_indices, sq, mask.get("causal", False))
+        visible = visible & shown.repeat(heads // shown.shape[1], axis=1)
 
     scores = scale * q @ k.swapaxes(-1, -2)
     if bias is not None:

@@ -96,10 +96,18 @@ def one_document(documents: Documents | None, batch: int, length: int, argument:
     return Documents(ids.clip(max=0))
 
 
-def piece_positions(layout: SequenceLayout, batch: int, documents: Documents | None) -> Tensor:
-    """int64 `[batch, tokens]`: the place in its document of each token of this sep rank, before mp shares them."""
+def piece_positions(layout: SequenceLayout, batch: int, documents: Documents | None, position_ids: Any) -> Tensor:
+    """int64 `[batch, tokens]` for this sep rank, before mp shares them. By default they restart with each document."""
     places = layout.token_order.places(layout.group.rank).clip(max=layout.seq_len - 1)
-    return upload(np.tile(places, (batch, 1)) if documents is None else documents.positions()[:, places])
+    if position_ids is None:
+        return upload(np.tile(places, (batch, 1)) if documents is None else documents.positions()[:, places])
+    given = on_host(position_ids, "position_ids")
+    if given.shape not in ((1, layout.seq_len), (batch, layout.seq_len)) or given.dtype.kind not in "iu":
+        raise UsageError(
+            f"position_ids is {given.dtype} {list(given.shape)}, but needs integers {[batch, layout.seq_len]}: "
+            "the whole sequence on every rank, not this rank's part"
+        )
+    return upload(np.broadcast_to(given[:, places].astype(np.int64), (batch, places.size)))
 
 
 def split_with_extras(

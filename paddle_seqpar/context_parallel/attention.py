@@ -20,6 +20,7 @@ from .attend import attend, store_for
 from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, check_order
 from .pairs import AttentionOptions
+from .row_indices import row_indices_from
 from .shared import SharedTokens
 from .stage import join, split
 
@@ -36,6 +37,7 @@ def fpdt_attention(
     scale: float | None = None,
     offload: Offload = None,
     *,
+    startend_row_indices: Any = None,
     kv_layout: SequenceLayout | None = None,
     kv_document_ids: Any = None,
     bias: Tensor | None = None,
@@ -57,6 +59,9 @@ def fpdt_attention(
         dropout: the share of attention weights to drop. Pass 0 in evaluation.
         scale: the factor on the scores; `head_dim ** -0.5` by default.
         offload: where idle chunks wait: None, "host", "disk" or a `Store`.
+        startend_row_indices: FlashMask's integers `[batch, 1 or heads, keys, bounds]`, whole on every rank. Bounds
+            a, b, c and d hide a key from the queries r that have: if causal, r >= a, or with two, a <= r < b; if
+            not, r >= a or r < b, or with four, a <= r < b or c <= r < d. The other masks hide keys too.
         kv_layout, kv_document_ids: those of k and v in cross attention. Places count from 0 on both sides.
         bias: `[heads, query length + key length - 1]`. Entry `j - i + query length - 1` is added to the score of query
             i and key j. Each rank gets the gradient of its own heads, and their sum is the whole.
@@ -88,7 +93,8 @@ def fpdt_attention(
             theirs = one_document(theirs, batch, keys.seq_len, "kv_document_ids")
         qkv = [split(x, side.pieces, 1, store) for x, side in zip(tensors, (layout, keys, keys))]
         sides = [(layout, qkv)] if kv_layout is None else [(layout, qkv[:1]), (keys, qkv[1:])]
-        masks = {(0, len(sides) - 1): Mask(bool(causal), window, ours, theirs)}
+        indices = row_indices_from(startend_row_indices, bool(causal), batch, heads, layout.seq_len, keys.seq_len)
+        masks = {(0, len(sides) - 1): Mask(bool(causal), window, ours, theirs, row_indices=indices)}
         return [AttentionInput(*side) for side in sides], AttentionOptions(
             masks, batch, Heads.of(heads, k.shape[2]), head_dim, scale, dropout, kernel, bias, 1 - layout.seq_len
         )
@@ -128,6 +134,7 @@ def attend_as_agreed(
             has_bias=options.bias is not None,
             grad_enabled=paddle.is_grad_enabled(),
             document_ids=[each and each.digest for each in (mask.query_documents, mask.key_documents)],
+            startend_row_indices=mask.row_indices and mask.row_indices.digest,
             shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
         )
         dtype = sequences[0].inputs[0].shapes[0][1]

@@ -12,28 +12,43 @@ from paddle import Tensor
 from .. import distributed
 from ..errors import UsageError
 from ..kernels import upload
-from ..planning.masks import PADDING, Documents
+from ..planning.masks import PADDING, Documents, RowIndices
 from .conventions import warn_of_shifted_labels
 from .host import host_tensor, on_host
 from .layout import SequenceLayout, check_group, claim
-from .row_indices import ROW_INDICES, document_ids_from_row_indices
+from .row_indices import (
+    ROW_INDICES,
+    documents_of,
+    is_causal_form,
+    is_only,
+    normalised,
+    row_indices_from,
+    with_four_axes,
+)
 
 IGNORED_LABEL = -100
 _KNOWN_NAMES = ("input_ids", "labels", "document_ids", "attention_mask", "position_ids", "loss_mask")
 
 
 def shard_batch(
-    batch: Mapping[str, Any], layout: SequenceLayout, shift_labels: bool = True, check_ranks: bool = True
+    batch: Mapping[str, Any],
+    layout: SequenceLayout,
+    shift_labels: bool = True,
+    check_ranks: bool = True,
+    *,
+    causal: bool = True,
 ) -> dict[str, Any]:
     """Shift the labels, number positions and documents, pad, and take this rank's tokens, in that order.
 
     `batch` is the same on every rank. Its tensors or arrays of shape `[batch, seq_len, ...]` come back as tensors
     `[batch, local_length, ...]`, and other entries as they are, except:
 
-    - `labels`: token i gets the label of token i + 1, and so does `loss_mask`. It is -100 on padding and at the end of
-      a document. Pass `shift_labels=False` if your loader has shifted them already, as PaddleNLP's do.
-    - `document_ids` stays whole, as attention takes it. If absent, it comes from `attn_mask_startend_row_indices`,
-      which stays whole too, or else from `position_ids` that restart at 0.
+    - `labels`: token i gets the label of token i + 1, and so does `loss_mask`. It is -100 on padding, and where token
+      i + 1 does not see token i. Pass `shift_labels=False` if your loader has shifted them already, as PaddleNLP's do.
+    - `attn_mask_startend_row_indices`, any FlashMask, stays whole for attention's `startend_row_indices`. `causal`
+      says how to read one that has two bounds for each key.
+    - `document_ids` stays whole, as attention takes it. If absent, its documents are the runs of tokens that
+      `attn_mask_startend_row_indices` keeps apart, or else those whose `position_ids` restart at 0.
     - `attention_mask` is consumed: where it is 0, `document_ids` is -1.
     - `position_ids`, if absent, restart with each document.
 
@@ -45,8 +60,9 @@ def shard_batch(
         per_token = per_token_entries(batch, layout.seq_len)
         for name in per_token.keys() & _KNOWN_NAMES:
             facts[f"the checksum of {name}"] = zlib.crc32(per_token[name].tobytes())
+        documents, row_indices = complete_batch(per_token, batch.get(ROW_INDICES), shift_labels, causal)
+        facts.update({ROW_INDICES: row_indices and row_indices.digest, "document_ids": documents and documents.digest})
         mp_facts.update(facts)
-        documents = complete_batch(per_token, batch.get(ROW_INDICES), shift_labels)
 
     sharded = {name: value for name, value in batch.items() if name != "attention_mask"}
     for name, value in per_token.items():
@@ -59,18 +75,38 @@ def shard_batch(
     return sharded
 
 
-def complete_batch(per_token: dict[str, Any], row_indices: Any, shift_labels: bool) -> Documents | None:
-    """Shift the labels and number the positions of a whole batch, in place. Gives its documents, if it has any."""
-    shape = tuple(next(iter(per_token.values())).shape[:2])
-    ids = _document_ids(per_token, row_indices, shape)
+def complete_batch(
+    per_token: dict[str, Any], indices: Any, shift_labels: bool, causal: bool = True, heads: int | None = None
+) -> tuple[Documents | None, RowIndices | None]:
+    """Shift the labels and number the positions of a whole batch, in place.
+
+    Gives its documents if it has any, and its row indices if they hide more than the documents do.
+    """
+    rows, length = shape = tuple(next(iter(per_token.values())).shape[:2])
+    row_indices = kept_apart = None
+    if indices is not None:
+        indices = normalised(with_four_axes(indices))
+        sizes = rows, heads or indices.shape[1], length, length
+        row_indices = row_indices_from(indices, is_causal_form(indices, causal), *sizes, ROW_INDICES)
+        assert row_indices is not None
+        kept_apart = np.broadcast_to(documents_of(row_indices, length), shape)
+    ids = _document_ids(per_token, kept_apart, shape)
     documents = Documents(np.zeros(shape, np.int64) if ids is None else ids)
-    if shift_labels and {"input_ids", "labels"} <= per_token.keys():
-        warn_of_shifted_labels(per_token["input_ids"], per_token["labels"])
+    counts = documents.ids != PADDING
+    if shift_labels:
+        counts &= np.diff(documents.ids, append=PADDING) == 0
+        if row_indices is not None:
+            counts &= row_indices.runs.hold(np.arange(length) + 1, np.arange(length) + 2).any(axis=1)
+        if {"input_ids", "labels"} <= per_token.keys():
+            warn_of_shifted_labels(per_token["input_ids"], per_token["labels"])
     for name, ignored in (("labels", IGNORED_LABEL), ("loss_mask", 0)):
         if name in per_token:
-            per_token[name] = _targets(per_token[name], documents.ids, ignored, shift_labels)
+            values = np.roll(per_token[name], -1, axis=1) if shift_labels else per_token[name]
+            per_token[name] = np.where(counts, values.astype(np.int64) if ignored else values, ignored)
     per_token.setdefault("position_ids", documents.positions())
-    return None if ids is None else documents
+    if row_indices is not None and is_only(row_indices, documents.ids):
+        row_indices = None
+    return None if ids is None else documents, row_indices
 
 
 def per_token_entries(batch: Mapping[str, Any], seq_len: int) -> dict[str, Any]:
@@ -102,10 +138,12 @@ def take_places(whole: np.ndarray, places: np.ndarray, fill: int = 0) -> np.ndar
     return taken
 
 
-def _document_ids(per_token: dict[str, Any], row_indices: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+def _document_ids(
+    per_token: dict[str, Any], kept_apart: np.ndarray | None, shape: tuple[int, ...]
+) -> np.ndarray | None:
     ids, attended = per_token.pop("document_ids", None), per_token.pop("attention_mask", None)
-    if ids is None and row_indices is not None:
-        ids = document_ids_from_row_indices(row_indices).numpy()
+    if ids is None and kept_apart is not None:
+        ids = kept_apart
     elif ids is None and "position_ids" in per_token and (per_token["position_ids"][:, 1:] == 0).any():
         ids = np.cumsum(np.broadcast_to(per_token["position_ids"], shape) == 0, axis=1)
     if ids is not None and ids.shape != shape:
@@ -115,11 +153,3 @@ def _document_ids(per_token: dict[str, Any], row_indices: Any, shape: tuple[int,
     if attended is not None and not attended.all():
         ids = np.where(attended, 0 if ids is None else ids, PADDING)
     return ids
-
-
-def _targets(values: np.ndarray, documents: np.ndarray, ignored: int, shift: bool) -> np.ndarray:
-    counts = documents != PADDING
-    if shift:
-        values = np.roll(values, -1, axis=1)
-        counts &= np.diff(documents, append=PADDING) == 0
-    return np.where(counts, values.astype(np.int64) if ignored else values, ignored)

@@ -23,6 +23,7 @@ from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, positive_int
 from .pairs import AttentionOptions
 from .rotary import RotaryEmbedding
+from .row_indices import row_indices_from
 
 
 class HeadProjections(nn.Layer):
@@ -78,7 +79,7 @@ class FPDTAttention(HeadProjections):
     Backward projects again from the input. The options are those of `fpdt_attention`, and:
 
     Args:
-        rotary: turns q and k at positions that restart with each document.
+        rotary: turns q and k at positions that restart with each document, or at `forward`'s `position_ids`.
         project: your own projection, in place of `q_proj`, `k_proj` and `v_proj`. It is called as `project(piece,
             positions, *extras)`, with positions int64 `[batch, tokens]`, and returns q, k and v as `[batch, tokens,
             heads, head_dim]`. Under mp it gathers the piece, and returns this rank's heads.
@@ -133,6 +134,8 @@ class FPDTAttention(HeadProjections):
         layout: SequenceLayout,
         *extras: Tensor,
         document_ids: Any = None,
+        startend_row_indices: Any = None,
+        position_ids: Any = None,
         bias: Tensor | None = None,
         shared: Sequence[Tensor] | None = None,
         shared_mask: Any = None,
@@ -140,6 +143,7 @@ class FPDTAttention(HeadProjections):
     ) -> Any:
         """x `[batch, layout.local_length, hidden]`, or flat `[batch * local_length, hidden]` -> the same shape.
 
+        `position_ids` are integers `[batch, seq_len]`, whole on every rank, as the masks are.
         `extras` go to `project`, per token or per sample as in `chunked_ffn`. With `shared`, the result is a pair, of
         which the second is the shared tokens' `[batch, tokens, heads, head_dim]`, before any output projection.
         """
@@ -160,14 +164,16 @@ class FPDTAttention(HeadProjections):
             batch = tokens.shape[0]
             check_bias(bias, self.heads.queries.size, layout, layout)
             documents = documents_from(document_ids, batch, layout)
-            positions = piece_positions(layout, batch, documents)
+            positions = piece_positions(layout, batch, documents, position_ids)
             sequence = AttentionInput(
                 layout,
                 split_with_extras(tokens, extras, 1, layout.pieces, per_token, store),
                 before=partial(self._before, positions, layout),
                 after=None if self.o_proj is None else self._after,
             )
-            masks = {(0, 0): Mask(self.causal, self.window, documents, documents)}
+            sizes = batch, self.heads.queries.size * self.mp_group.nranks, layout.seq_len, layout.seq_len
+            indices = row_indices_from(startend_row_indices, bool(self.causal), *sizes)
+            masks = {(0, 0): Mask(self.causal, self.window, documents, documents, row_indices=indices)}
             dropout = self.dropout if self.training else 0.0
             return [sequence], AttentionOptions(
                 masks, batch, self.heads, self.head_dim, self.scale, dropout, self.kernel, bias, 1 - layout.seq_len

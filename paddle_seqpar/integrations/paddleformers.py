@@ -9,7 +9,7 @@ from paddle import Tensor, nn
 from .. import distributed
 from ..context_parallel.attention import fpdt_attention
 from ..context_parallel.layout import SequenceLayout, positive_int
-from ..context_parallel.row_indices import ROW_INDICES, documents_and_window, stops_from, whole_stops
+from ..context_parallel.row_indices import ROW_INDICES, is_causal_form, normalised, whole_indices, with_four_axes
 from ..distributed import Group
 from ..errors import UsageError
 from ..offload import Offload
@@ -44,8 +44,8 @@ def paddleformers_attention(
 
     Args:
         query: `[batch, heads, this rank's tokens, head_dim]`, and `key` and `value` with any divisor of the heads.
-        attn_mask_startend_row_indices: the causal form, whole or cut like the tokens. It may describe packed documents,
-            padding and a sliding window.
+        attn_mask_startend_row_indices: any FlashMask, whole or cut like the tokens. One bound for each key is causal,
+            four are not, and two follow `is_causal`.
         attention_mask, sink, kwargs: refused unless None or False, since they would change the result.
 
     Returns:
@@ -57,28 +57,26 @@ def paddleformers_attention(
     ) as facts:  # a padding mask may reach only the last rank
         _refuse_what_would_be_ignored(attention_mask, {"sink": sink, **kwargs})
         _check_tokens(query, key, value)
-        stops = None if attn_mask_startend_row_indices is None else stops_from(attn_mask_startend_row_indices)
-        windows = [] if sliding_window is None else [positive_int(sliding_window, "sliding_window")]
+        indices = None if attn_mask_startend_row_indices is None else with_four_axes(attn_mask_startend_row_indices)
+        window = None if sliding_window is None else positive_int(sliding_window, "sliding_window")
         local_length = query.shape[2]
         seq_len = local_length * group.nranks
-        if stops is not None and stops.shape[1] != local_length and 0 < seq_len - stops.shape[1] < group.nranks:
-            seq_len = stops.shape[1]  # the slices were padded to one length, as shard_batch does
+        if indices is not None and indices.shape[2] != local_length and 0 < seq_len - indices.shape[2] < group.nranks:
+            seq_len = indices.shape[2]  # the slices were padded to one length, as shard_batch does
         layout = SequenceLayout(seq_len, chunk_size, group, order)
-        facts.update({"tokens": local_length, ROW_INDICES: None if stops is None else stops.shape})
+        facts.update({"tokens": local_length, ROW_INDICES: None if indices is None else indices.shape})
 
-    document_ids = None
-    if stops is not None:
-        document_ids, window = documents_and_window(whole_stops(stops, layout))
-        document_ids = document_ids.repeat(query.shape[0], axis=0) if len(document_ids) == 1 else document_ids
-        windows += [] if window is None else [window]
+    causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    if indices is not None:
+        indices, causal = normalised(whole_indices(indices, layout)), is_causal_form(indices, causal)
     out = fpdt_attention(
         query.transpose([0, 2, 1, 3]),
         key.transpose([0, 2, 1, 3]),
         value.transpose([0, 2, 1, 3]),
         layout,
-        causal=stops is not None or (getattr(module, "is_causal", True) if is_causal is None else is_causal),
-        window=min(windows, default=None),
-        document_ids=document_ids,
+        causal=causal,
+        window=window,
+        startend_row_indices=indices,
         dropout=dropout if getattr(module, "training", True) else 0.0,
         scale=scaling,
         offload=offload,

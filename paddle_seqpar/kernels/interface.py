@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..planning.masks import Mask, Span
+from ..planning.masks import Mask, Runs, Span
 from .device import accumulator_dtype, cast
 
 KeyValue = tuple[Tensor, Tensor]
@@ -33,6 +34,15 @@ class ChunkPair:
     dropout: float = 0.0
     dropout_key: int = 0  # with the batch row, model head and whole-sequence places, it decides each draw
     bias: Tensor | None = None  # float32 [heads, sq + sk - 1]; the pair's query i and key j add entry j - i + sq - 1
+    own_queries: tuple[Span, ...] | None = None  # for each head; the others are another rank's, and see nothing here
+
+    def runs(self, heads: int) -> Runs:
+        """Which of the pair's queries see each of its keys. The runs are contiguous int32, and lie inside the pair."""
+        runs = self.mask.runs(self.queries, self.keys, Span(self.first_head, self.first_head + heads))
+        if self.own_queries is not None:
+            runs = runs.within(*(np.array(self.own_queries).T - self.queries.start)[..., None, None])
+        first = np.minimum(runs.first, self.queries.size)
+        return Runs(*(np.ascontiguousarray(side, np.int32) for side in (first, np.maximum(runs.stop, first))))
 
     def kv_head_of(self, head: int) -> int:
         return (self.first_head + head) // self.group_size - self.first_head // self.group_size
@@ -42,14 +52,14 @@ class ChunkPair:
 class SoftmaxState:
     """Attention over the keys seen so far. A row that has seen none has output 0 and log-sum-exp -inf."""
 
-    out: Tensor  # [batch, sq, heads, dim], normalised; float32 while it runs, and float32 or q's dtype in backward
+    out: Tensor  # [batch, sq, heads, v's dim], normalised; float32 while it runs, and that or q's dtype in backward
     lse: Tensor  # float32 [batch, heads, sq]
 
     @classmethod
-    def empty(cls, q: Tensor) -> SoftmaxState:
-        batch, tokens, heads, _ = q.shape
-        dtype = accumulator_dtype(q)
-        return cls(paddle.zeros(q.shape, dtype), paddle.full([batch, heads, tokens], float("-inf"), dtype))
+    def empty(cls, q: Tensor, value_dim: int | None = None) -> SoftmaxState:
+        (batch, tokens, heads, dim), dtype = q.shape, accumulator_dtype(q)
+        out = paddle.zeros([batch, tokens, heads, value_dim or dim], dtype)
+        return cls(out, paddle.full([batch, heads, tokens], float("-inf"), dtype))
 
     def merge(self, part: SoftmaxState) -> None:
         """Make this the attention over its own keys and those of `part`, whose tensors are used up."""
@@ -79,8 +89,9 @@ def finite_shift(largest: Tensor) -> Tensor:
 
 
 class AttentionKernel(Protocol):
-    """q is `[batch, sq, heads, dim]`; k and v are `[batch, sk, kv heads, dim]`. All are contiguous and not empty.
+    """q is `[batch, sq, heads, dim]`; k and v are `[batch, sk, kv heads, dim]`, and v may have a dim of its own.
 
+    All are contiguous and not empty.
     A kernel updates `state` and `grads`, by writing into their tensors or by replacing them, and writes nothing else.
     """
 

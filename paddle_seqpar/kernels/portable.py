@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..compat.runtime import without_amp
+from ..planning.masks import Span
 from .device import cast, device_kind, precise, upload
 from .dropout import Dropout
 from .interface import ChunkPair, Gradients, HeadGroups, KeyValue, SoftmaxState, finite_shift
@@ -31,25 +34,32 @@ class PortableKernel:
 
     def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         with without_amp():
-            tiles = _Tiles(q, kv, pair, self._tile_size)
-            for rows, row_tiles in tiles:
-                queries = _heads_first(q[:, rows]) * pair.scale
-                running = SoftmaxState(state.out[:, rows], state.lse[:, :, rows])
+            for tiles, rows, row_tiles in self._rows(q, kv, pair):
+                heads = tiles.heads
+                queries = _heads_first(q[:, rows, heads]) * pair.scale
+                running = SoftmaxState(state.out[:, rows, heads], state.lse[:, heads, rows])
                 for tile in row_tiles:
                     running.merge(tiles.attend(queries, tile))
-                state.out[:, rows], state.lse[:, :, rows] = running.out, running.lse
+                state.out[:, rows, heads], state.lse[:, heads, rows] = running.out, running.lse
 
     def backward(
         self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
         with without_amp():
-            tiles = _Tiles(q, kv, pair, self._tile_size)
-            for rows, row_tiles in tiles:
-                queries, douts = _heads_first(q[:, rows]) * pair.scale, _heads_first(dout[:, rows])
-                delta = (douts * _heads_first(state.out[:, rows])).sum(-1, keepdim=True)
-                row = _QueryRows(queries, douts, delta, finite_shift(state.lse[:, :, rows]).unsqueeze(-1))
+            for tiles, rows, row_tiles in self._rows(q, kv, pair):
+                queries, douts, out = (_heads_first(x[:, rows, tiles.heads]) for x in (q, dout, state.out))
+                lse = finite_shift(state.lse[:, tiles.heads, rows]).unsqueeze(-1)
+                row = _QueryRows(queries * pair.scale, douts, (douts * out).sum(-1, keepdim=True), lse)
                 for tile in row_tiles:
                     tiles.add_gradients(row, tile, grads)
+
+    def _rows(self, q: Tensor, kv: KeyValue, pair: ChunkPair) -> Iterator[tuple[_Tiles, slice, list[_Tile]]]:
+        """Heads that work on the same queries go together, so that the others' queries are skipped."""
+        first = 0
+        for own, alike in groupby(pair.own_queries or [pair.queries] * q.shape[2]):
+            heads = slice(first, first := first + len(list(alike)))
+            tiles = _Tiles(q, kv, pair, heads, own, self._tile_size)
+            yield from ((tiles, *row) for row in tiles)
 
 
 class _Tile(NamedTuple):
@@ -70,28 +80,29 @@ class _QueryRows(NamedTuple):
 class _Tiles:
     """The tiles of one pair in which some query sees some key. Scores are `[batch, heads, rows, columns]`."""
 
-    def __init__(self, q: Tensor, kv: KeyValue, pair: ChunkPair, size: int | None) -> None:
-        batch, _, heads, _ = q.shape
+    def __init__(self, q: Tensor, kv: KeyValue, pair: ChunkPair, heads: slice, own: Span, size: int | None) -> None:
+        batch, count = q.shape[0], heads.stop - heads.start
         elements = _CPU_TILE_ELEMENTS if device_kind() == "cpu" else _ACCELERATOR_TILE_ELEMENTS
-        self._size = size or max(_SMALLEST_TILE, math.isqrt(elements // (batch * heads)))
-        self._pair = pair
-        self._groups = HeadGroups(pair, heads)
-        self._k, self._v = (_heads_first(self._groups.spread(x)) for x in kv)
-        self._ranges = pair.mask.key_ranges(pair.queries, pair.keys)
-        self._device_ranges = upload(self._ranges)
-        self._key_places = upload(np.arange(pair.keys.size, dtype=np.int32))
-        self._dropout = Dropout(pair, batch, heads) if pair.dropout else None
+        self._size = size or max(_SMALLEST_TILE, math.isqrt(elements // (batch * count)))
+        self.heads, self._kv_heads = heads, slice(pair.kv_head_of(heads.start), pair.kv_head_of(heads.stop - 1) + 1)
+        self._pair = pair = replace(pair, first_head=pair.first_head + heads.start, own_queries=(own,))
+        self._groups = HeadGroups(pair, count)
+        self._k, self._v = (_heads_first(self._groups.spread(x[:, :, self._kv_heads])) for x in kv)
+        self._runs = pair.runs(count)
+        self._device_runs = upload(np.stack(self._runs)[..., None, :])
+        self._query_places = upload(np.arange(pair.queries.size, dtype=np.int32)[:, None])
+        self._dropout = Dropout(pair, batch, count) if pair.dropout else None
 
     def __iter__(self) -> Iterator[tuple[slice, list[_Tile]]]:
-        for rows in _pieces(0, self._pair.queries.size, self._size):
-            first, stop = self._ranges[:, rows, 0], self._ranges[:, rows, 1]
-            if stop.any():
-                tiles = [
-                    _Tile(rows, columns, bool(first.max() > columns.start or stop.min() < columns.stop))
-                    for columns in _pieces(int(first[stop > 0].min()), int(stop.max()), self._size)
-                    if ((first < columns.stop) & (stop > columns.start)).any()
-                ]
-                yield rows, tiles
+        runs, filled = self._runs, self._runs.filled
+        if not filled.any():
+            return
+        for rows in _pieces(int(runs.first[filled].min()), int(runs.stop[filled].max()), self._size):
+            seen = runs.within(rows.start, rows.stop).filled.any(axis=(0, 1, 2))
+            if (keys := np.flatnonzero(seen)).size:
+                seen_by_all = runs.hold(rows.start, rows.stop).all(axis=(0, 1))
+                pieces = _pieces(int(keys[0]), int(keys[-1]) + 1, self._size)
+                yield rows, [_Tile(rows, each, not seen_by_all[each].all()) for each in pieces if seen[each].any()]
 
     def attend(self, queries: Tensor, tile: _Tile) -> SoftmaxState:
         """Attention over this tile's keys alone."""
@@ -113,23 +124,23 @@ class _Tiles:
             used, dscores = probabilities * factors, dscores.multiply_(factors)
         dscores.subtract_(row.delta).multiply_(probabilities)
         dq = _per_query_head(dscores, self._k[:, :, tile.columns]) * self._pair.scale
-        _add_into(grads.dq, tile.rows, dq.transpose([0, 2, 1, 3]))
-        _add_into(grads.dk, tile.columns, self._per_kv_head(dscores, row.queries))
-        _add_into(grads.dv, tile.columns, self._per_kv_head(used, row.douts))
+        _add_into(grads.dq, np.s_[:, tile.rows, self.heads], dq.transpose([0, 2, 1, 3]))
+        _add_into(grads.dk, np.s_[:, tile.columns, self._kv_heads], self._per_kv_head(dscores, row.queries))
+        _add_into(grads.dv, np.s_[:, tile.columns, self._kv_heads], self._per_kv_head(used, row.douts))
         if grads.dbias is not None:
-            _add_into(grads.dbias, self._distances(tile), _sum_by_distance(dscores.sum(0)))
+            _add_into(grads.dbias, (self.heads, self._distances(tile)), _sum_by_distance(dscores.sum(0)))
 
     def _scores(self, queries: Tensor, tile: _Tile) -> tuple[Tensor, Tensor | None]:
         """The scores, -inf where masked, and a tensor that is 0 there and 1 elsewhere if any are."""
         scores = _per_query_head(queries, self._k[:, :, tile.columns], transposed=True)
         if self._pair.bias is not None:
-            by_distance = cast(self._pair.bias[:, self._distances(tile)], scores.dtype)
+            by_distance = cast(self._pair.bias[self.heads, self._distances(tile)], scores.dtype)
             scores.add_(_spread_by_distance(by_distance, *scores.shape[2:]))
         if not tile.partly_masked:
             return scores, None
-        ranges, places = self._device_ranges[:, tile.rows], self._key_places[tile.columns]
-        visible = ((places >= ranges[..., :1]) & (places < ranges[..., 1:])).astype(scores.dtype)
-        visible = visible.squeeze(0) if ranges.shape[0] == 1 else visible.unsqueeze(1)
+        (first, stop), places = self._device_runs[..., tile.columns], self._query_places[tile.rows]
+        visible = ((places >= first) & (places < stop)).astype(scores.dtype).sum(2)  # a key's runs do not overlap
+        visible = visible[0, 0] if visible.shape[:2] == [1, 1] else visible
         return scores.add_(visible.log()), visible
 
     def _distances(self, tile: _Tile) -> slice:
@@ -169,8 +180,8 @@ def _exp_of_visible(scores: Tensor, shift: Tensor, visible: Tensor | None) -> Te
     return weights if visible is None else weights.multiply_(visible)  # a CPU's exp(-inf) is tiny, not zero
 
 
-def _add_into(total: Tensor, span: slice, part: Tensor) -> None:
-    total[:, span] = total[:, span] + cast(part, total.dtype)
+def _add_into(total: Tensor, where: tuple[slice, ...], part: Tensor) -> None:
+    total[where] = total[where] + cast(part, total.dtype)
 
 
 def _spread_by_distance(values: Tensor, rows: int, columns: int) -> Tensor:

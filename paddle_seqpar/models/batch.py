@@ -38,7 +38,14 @@ class ShardedBatch:
         self.rows, length = batch["input_ids"].shape
         self.layout = SequenceLayout(length, chunk_size, mesh.sep, mp_group=mesh.mp)
         self.whole = per_token_entries(batch, length)
-        self.documents = complete_batch(self.whole, batch.get(ROW_INDICES), shift_labels)
+        causal, heads = architecture.is_language_model, architecture.num_heads
+        self.documents, self.row_indices = complete_batch(
+            self.whole, batch.get(ROW_INDICES), shift_labels, causal, heads
+        )
+        if self.row_indices is not None and (architecture.encoder_layers or self.row_indices.causal != causal):
+            form = "a causal one, with 1 or 2 bounds" if causal else "a two-way one, with 2 or 4 bounds"
+            takes = "only packed documents" if architecture.encoder_layers else form
+            raise UsageError(f"{ROW_INDICES} is a mask that this model cannot honour; it takes {takes}")
         positions = self.whole["position_ids"] = np.broadcast_to(self.whole["position_ids"], (self.rows, length))
         if positions.dtype.kind not in "iu":
             raise UsageError(f"position_ids must be integers, got {positions.dtype}")

@@ -79,7 +79,8 @@ class Block(nn.Layer):
             after=lambda _, attended, x: [self.after_attention(attended, x)],
             residuals=[hidden],
         )
-        mask = Mask(self.architecture.is_causal(self.index), self.window, batch.documents, batch.documents)
+        causal = self.architecture.is_causal(self.index)
+        mask = Mask(causal, self.window, batch.documents, batch.documents, row_indices=batch.row_indices)
         return self.run_attention([sequence], mask, batch.rows, self.self_attention_layers(), bias)
 
     def self_attention_layers(self) -> list[nn.Layer]:

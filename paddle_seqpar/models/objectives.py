@@ -215,7 +215,7 @@ def _target_of(batch: Mapping[str, np.ndarray], architecture: Architecture) -> d
         if (shape := target.get("document_ids", ids).shape) != ids.shape:
             raise UsageError(f"decoder_document_ids is {list(shape)}, but labels is {list(ids.shape)}")
         unpadded = per_token_entries({k: v for k, v in target.items() if k != "attention_mask"}, ids.shape[1])
-        packed = complete_batch(unpadded, target.get(ROW_INDICES), shift_labels=False)
+        packed, _ = complete_batch(unpadded, target.get(ROW_INDICES), shift_labels=False)
         documents = np.zeros_like(ids) if packed is None else packed.ids
         earlier = np.roll(ids, 1, axis=1)
         starts = np.diff(documents, prepend=PADDING - 1) != 0

@@ -1,10 +1,14 @@
-"""Attention masks by description. Every query sees one unbroken range of keys, so no mask is ever dense."""
+"""Attention masks by description, so that none is ever dense.
+
+The schedule and the kernels read every mask as FlashMask does, by column: each key is seen by a few runs of queries.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property
+from types import EllipsisType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +16,7 @@ import numpy as np
 from ..errors import UsageError
 
 PADDING = -1
+_FAR = 2**40  # further than any two tokens are apart
 
 
 class Span(NamedTuple):
@@ -42,7 +47,7 @@ class Documents:
     @cached_property
     def digest(self) -> str:
         """Stands for the ids when two sets of documents are compared."""
-        return f"{list(self.ids.shape)} {hashlib.blake2b(self.ids.tobytes(), digest_size=8).hexdigest()}"
+        return _digest(self.ids)
 
     def extent_of(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the documents `ids` `[batch, n]` start and stop here: 0 and 0 for padding and absent ones."""
@@ -75,12 +80,69 @@ def _runs_by_id(ids: np.ndarray, argument: str) -> tuple[np.ndarray, np.ndarray,
     return known, starts[order], stops[order]
 
 
+def _digest(array: np.ndarray) -> str:
+    return f"{list(array.shape)} {hashlib.blake2b(array.tobytes(), digest_size=8).hexdigest()}"
+
+
+class Runs(NamedTuple):
+    """For each key, the runs of queries `[first, stop)` that see it, as `[batch or 1, heads or 1, runs, keys]`.
+
+    A key has three runs at most. They lie in order and do not overlap, and a run with `stop <= first` is empty.
+    """
+
+    first: np.ndarray
+    stop: np.ndarray
+
+    def within(self, first: np.ndarray | int, stop: np.ndarray | int) -> Runs:
+        return Runs(*np.broadcast_arrays(np.maximum(self.first, first), np.minimum(self.stop, stop)))
+
+    def at(self, *index: slice | np.ndarray | EllipsisType) -> Runs:
+        return Runs(self.first[index], self.stop[index])
+
+    def hold(self, first: np.ndarray | int, stop: np.ndarray | int) -> np.ndarray:
+        """bool `[batch or 1, heads or 1, keys]`: whether one run has all the queries from `first` to `stop`."""
+        return ((self.first <= first) & (stop <= self.stop)).any(axis=2)
+
+    @property
+    def filled(self) -> np.ndarray:
+        return self.first < self.stop
+
+
+class RowIndices:
+    """FlashMask's `startend_row_indices` `[batch or 1, mask heads, keys, bounds]`, for `queries` queries.
+
+    `group_size` model heads in a row share a mask head. The causal triangle is not part of `runs`.
+    """
+
+    def __init__(self, indices: np.ndarray, causal: bool, queries: int, group_size: int = 1) -> None:
+        self.causal, self.group_size = causal, group_size
+        bounds = np.moveaxis(indices.astype(np.int32), -1, 0)
+        zero, end = np.zeros_like(bounds[0]), np.full_like(bounds[0], queries)
+        if len(bounds) == 1:
+            runs = [(zero, bounds[0])]
+        elif not causal and len(bounds) == 2:
+            runs = [(bounds[1], bounds[0])]
+        else:
+            # The hidden ranges, in order. An empty one moves to the end, so that it does not cut a run in two.
+            starts, stops = (np.where(bounds[::2] < bounds[1::2], side, end) for side in (bounds[::2], bounds[1::2]))
+            order = np.argsort(starts, axis=0)
+            starts, stops = (np.take_along_axis(side, order, 0) for side in (starts, stops))
+            runs = list(zip([zero, *np.maximum.accumulate(stops)], [*starts, end]))
+            runs = [(first, stop) for first, stop in runs if (first < stop).any()] or runs[:1]
+        self.runs = Runs(*(np.stack(side, axis=2) for side in zip(*runs)))
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest(np.stack(self.runs))
+
+
 @dataclass(frozen=True, eq=False)
 class Mask:
     """Which keys each query sees.
 
-    A query sees the keys of its own document that are fewer than `window` places away and, if `causal`, not after it.
-    Give both sets of documents or neither. Query `i` stands at key place `i + query_shift`.
+    A query sees the keys of its own document that are fewer than `window` places away, that `row_indices` does not hide
+    and, if `causal`, that are not after it. Give both sets of documents or neither. Query `i` stands at key place
+    `i + query_shift`.
     """
 
     causal: bool = False
@@ -88,45 +150,35 @@ class Mask:
     query_documents: Documents | None = None
     key_documents: Documents | None = None
     query_shift: int = 0
+    row_indices: RowIndices | None = None
 
     @property
     def description(self) -> tuple[object, ...]:
         """Equal for equal masks, and small."""
-        documents = (each and each.digest for each in (self.query_documents, self.key_documents))
-        return self.causal, self.window, self.query_shift, *documents
+        parts = (each and each.digest for each in (self.query_documents, self.key_documents, self.row_indices))
+        return self.causal, self.window, self.query_shift, *parts
 
-    def key_ranges(self, queries: Span, keys: Span) -> np.ndarray:
-        """For each query, the keys `[first, stop)` that it sees, counted from `keys.start`; (0, 0) for none.
+    def runs(self, queries: Span, keys: Span, heads: Span | None = None) -> Runs:
+        """Those of `queries` that see each of `keys`, counted from `queries.start`, for these model heads or all."""
+        places = np.arange(*keys.shifted(-self.query_shift)).reshape(1, 1, 1, -1)
+        runs = Runs(np.full_like(places, queries.start), np.full_like(places, queries.stop))
+        if self.window is not None:
+            reach = min(int(self.window), _FAR)
+            runs = runs.within(places - reach + 1, places + reach)
+        if self.causal:
+            runs = Runs(np.maximum(runs.first, places), runs.stop)
+        if (given := self._given_runs) is not None:
+            given = given.at(..., slice(*keys))
+            if heads is not None and self.row_indices is not None and given.first.shape[1] > 1:
+                given = given.at(slice(None), np.arange(*heads) // self.row_indices.group_size)
+            runs = runs.within(*given)
+        return Runs(runs.first - queries.start, runs.stop - queries.start)
 
-        int32 `[rows, queries.size, 2]`, where `rows` is the batch size with documents and 1 without.
-        """
-        places = np.arange(*queries) + self.query_shift
-        documents = (self.query_documents, self.key_documents)
-        return _ranges(places, self.window, 1 if self.causal else self.window, *documents, queries, keys)
-
-    def query_ranges(self, queries: Span, keys: Span) -> np.ndarray:
-        """The same mask by column: for each key, the queries that see it, as int32 `[rows, keys.size, 2]`."""
-        places = np.arange(*keys) - self.query_shift
-        documents = (self.key_documents, self.query_documents)
-        return _ranges(places, 1 if self.causal else self.window, self.window, *documents, keys, queries)
-
-
-def _ranges(
-    places: np.ndarray,
-    reach_back: int | None,
-    reach_ahead: int | None,
-    own: Documents | None,
-    other: Documents | None,
-    own_span: Span,
-    other_span: Span,
-) -> np.ndarray:
-    first, stop = (np.full((1, own_span.size), edge) for edge in other_span)
-    if reach_back is not None:
-        first = np.maximum(first, places - reach_back + 1)
-    if reach_ahead is not None:
-        stop = np.minimum(stop, places + reach_ahead)
-    if own is not None and other is not None:
-        document_first, document_stop = other.extent_of(own.ids[:, own_span.start : own_span.stop])
-        first, stop = np.maximum(first, document_first), np.minimum(stop, document_stop)
-    ranges = np.stack([first, stop], axis=-1) - other_span.start
-    return (ranges * (first < stop)[..., None]).astype(np.int32)
+    @cached_property
+    def _given_runs(self) -> Runs | None:
+        """What the documents and the row indices leave, for all the keys."""
+        runs = self.row_indices and self.row_indices.runs
+        if self.query_documents is None or self.key_documents is None:
+            return runs
+        extents = Runs(*(side[:, None, None] for side in self.query_documents.extent_of(self.key_documents.ids)))
+        return extents if runs is None else runs.within(*extents)

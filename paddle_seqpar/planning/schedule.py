@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .masks import Mask, Span
+from .masks import Mask, Runs, Span
 from .order import TokenOrder
 
 Masks = Mapping[tuple[int, int], Mask]  # by (sequence of the queries, sequence of the keys)
@@ -80,15 +80,16 @@ def make_schedule(orders: Sequence[TokenOrder], masks: Masks) -> Schedule:
         sorted((tile for chunk in chunks if chunk.sequence == n for tile in tiles[chunk]), key=lambda t: t.span)
         for n in range(len(orders))
     ]
-    starts = [np.array([tile.span.start for tile in each]) for each in in_place_order]
+    keys_of: dict[Tile, list[Tile]] = {tile: [] for each in in_place_order for tile in each}
+    for (ours, theirs), mask in masks.items():
+        runs = mask.runs(Span(0, orders[ours].seq_len), Span(0, orders[theirs].seq_len))
+        starts = np.array([tile.span.start for tile in in_place_order[ours]])
+        for keys in in_place_order[theirs]:
+            for index in _readers(runs.at(..., slice(*keys.span)), starts):
+                keys_of[in_place_order[ours][index]].append(keys)
 
     def row_of(queries: Tile) -> Row:
-        keys: list[Tile] = []
-        for (ours, theirs), mask in masks.items():
-            if ours == queries.chunk.sequence:
-                visible = _visible(mask, queries.span, starts[theirs], orders[theirs].seq_len)
-                keys += (in_place_order[theirs][index] for index in visible)
-        return Row(queries, tuple(keys))
+        return Row(queries, tuple(keys_of[queries]))
 
     asking = {ours for ours, _ in masks}
     work = {chunk: tuple(map(row_of, tiles[chunk])) for chunk in chunks if chunk.sequence in asking}
@@ -99,13 +100,12 @@ def tiles_of(order: TokenOrder, chunk: Chunk) -> list[Tile]:
     return [Tile(chunk, span) for span in order.spans(chunk.number)]
 
 
-def _visible(mask: Mask, queries: Span, starts: np.ndarray, length: int) -> list[int]:
-    """Of the tiles of keys that begin at `starts`, those of which any of the queries sees any key."""
-    ranges = mask.key_ranges(queries, Span(0, length)).reshape(-1, 2)
-    ranges = ranges[ranges[:, 0] < ranges[:, 1]]
-    if not ranges.size:
+def _readers(runs: Runs, starts: np.ndarray) -> list[int]:
+    """Of the tiles of queries that begin at `starts`, those that any of the runs reaches."""
+    filled = runs.filled
+    if not filled.any():
         return []
-    first, stop = np.searchsorted(starts, ranges[:, 0], "right") - 1, np.searchsorted(starts, ranges[:, 1], "left")
+    first, stop = np.searchsorted(starts, runs.first[filled], "right") - 1, np.searchsorted(starts, runs.stop[filled])
     low, count = first.min(), stop.max() - first.min() + 1
     open_ranges = np.cumsum(np.bincount(first - low, minlength=count) - np.bincount(stop - low, minlength=count))
     return (low + np.flatnonzero(open_ranges)).tolist()

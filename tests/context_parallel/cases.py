@@ -20,6 +20,23 @@ def draw_documents(rng, batch, length):
     return np.where(rng.random(ids.size) < 0.2, -1, ids)[runs]
 
 
+def draw_row_indices(rng, batch, heads, sq, sk, causal):
+    """Any of FlashMask's forms. The bounds change at every key, or hold for runs of keys so that whole tiles hide."""
+    shape = batch, heads, sk, rng.choice([1, 2] if causal else [2, 4])
+    bounds = rng.integers(-sq // 4, sq + sq // 4 + 1, shape).clip(0, sq)
+    if shape[3] > 1 and rng.random() < 0.8:  # otherwise many ranges end before they start
+        bounds = np.sort(bounds)[..., {2: [0, 1] if causal else [1, 0], 4: [2, 3, 0, 1]}[shape[3]]]
+    run_starts = np.maximum.accumulate(np.arange(sk) * (rng.random(sk) < rng.choice([3 / sk, 0.2, 1])))
+    return bounds[:, :, run_starts].astype(np.int32)
+
+
+def shared_prompt(prompt, *answers):
+    """Indices `[1, 1, length, 1]` and positions `[1, length]` for answers that see the prompt and not each other."""
+    stops = prompt + np.cumsum(answers)
+    positions = np.concatenate([np.arange(prompt), *(prompt + np.arange(size) for size in answers)])
+    return np.repeat([stops[-1], *stops], [prompt, *answers]).reshape(1, 1, -1, 1), positions[None]
+
+
 @dataclass(frozen=True)
 class Case:
     seed: int = 0
@@ -34,6 +51,7 @@ class Case:
     causal: bool = True
     window: int | None = None
     documents: bool = False
+    mask_heads: int = 0  # of the row indices, if there are any
     bias: bool = False
     scale: float | None = None
     spread: float = 0.0  # added to the scores of the later half of the keys
@@ -67,6 +85,7 @@ def draw_case(seed, **fixed):
         spread=pick(0.0, 0.0, 100.0, -100.0),
         offload=pick(None, None, "disk"),
     )
+    case = replace(case, mask_heads=pick(0, 0, 0, 1, 1, 1, kv_heads, case.heads))
     return replace(case, **fixed)
 
 
@@ -104,6 +123,8 @@ def _check_as_given(case, group):
         options["document_ids"] = draw_documents(rng, case.batch, sq)
         if case.kv_length:
             options["kv_document_ids"] = draw_documents(rng, case.batch, sk)
+    if case.mask_heads:
+        options["startend_row_indices"] = draw_row_indices(rng, case.batch, case.mask_heads, sq, sk, case.causal)
     bias = rng.standard_normal((case.heads, sq + sk - 1)).astype(np.float32) if case.bias else None
     expected = reference.attention(q, k, v, dout, bias=bias, **options)
 

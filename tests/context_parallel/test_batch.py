@@ -5,9 +5,9 @@ import paddle
 import pytest
 
 import paddle_seqpar as sp
-from paddle_seqpar.context_parallel.row_indices import documents_and_window
+from tests.context_parallel.cases import draw_row_indices, shared_prompt
 from tests.ranks import on_ranks
-from tests.reference import visible_pairs
+from tests.reference import shown_by, visible_pairs
 
 
 def whole(batch, length=8, **options):
@@ -85,14 +85,38 @@ def test_a_batch_of_another_form_is_refused(batch, message):
         sp.shard_batch(batch, sp.SequenceLayout(2))
 
 
-def test_row_indices_convert_exactly_when_they_are_documents_in_a_window():
+def test_row_indices_convert_exactly_when_they_are_documents():
     places, converted = np.arange(5), 0
     for stops in itertools.product(*(range(key, 6) for key in places)):
         try:
-            ids, window = documents_and_window(np.array([stops]))
+            ids = sp.document_ids_from_row_indices(np.array([stops])).numpy()
         except sp.UsageError:
             continue
         converted += 1
         visible = (places <= places[:, None]) & (places[:, None] < np.array(stops))
-        np.testing.assert_array_equal(visible_pairs(5, 5, causal=True, window=window, document_ids=ids)[0], visible)
-    assert converted > 89  # the ways to cut five tokens into documents and padding
+        np.testing.assert_array_equal(visible_pairs(5, 5, causal=True, document_ids=ids)[0], visible)
+    assert converted == 89  # the ways to cut five tokens into documents and padding
+
+
+def test_no_label_crosses_from_one_answer_to_the_next():
+    tokens, (indices, positions) = np.arange(10, 18)[None], shared_prompt(3, 2, 3)
+    given = {
+        "input_ids": tokens,
+        "labels": tokens,
+        "position_ids": positions,
+        "attn_mask_startend_row_indices": indices,
+    }
+    batch = whole(given)
+    assert batch["labels"] == [[11, 12, 13, 14, -100, 16, 17, -100]]
+    assert (batch["position_ids"], batch["document_ids"]) == (positions.tolist(), [[0] * 8])
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_the_documents_of_any_mask_hide_nothing_that_it_shows(causal):
+    for seed in range(60):
+        indices = draw_row_indices(np.random.default_rng(seed), 2, 1, 5, 5, causal)
+        given = {"labels": np.ones((2, 5), int), "attn_mask_startend_row_indices": indices}
+        batch = whole(given, 5, causal=causal)
+        shown = shown_by(indices, 5, causal)[:, 0] & visible_pairs(5, 5, causal)
+        assert visible_pairs(5, 5, document_ids=batch["document_ids"])[shown].all()
+        np.testing.assert_array_equal(np.array(batch["labels"])[:, :-1] == 1, shown.diagonal(-1, 1, 2))

@@ -191,6 +191,15 @@ def ones(*shape, dtype="float32"):
         ({"document_ids": [[0, 0, 1, 1, 0, 0]] * 2}, "returns to document 0 at token 4"),
         ({"document_ids": np.full((2, 6), -2)}, "document_ids holds -2"),
         ({"kv_document_ids": [[0, 0, 0, 1, 1, 1]] * 2}, "kv_document_ids packs several"),
+        ({"startend_row_indices": np.full((2, 6), 6)}, r"startend_row_indices has shape \[2, 6\]"),
+        ({"startend_row_indices": np.full((2, 1, 3, 1), 6)}, "the whole sequence on every rank"),
+        ({"startend_row_indices": np.full((3, 1, 6, 1), 6)}, r"needs \[2, 1, 6, bounds\]"),
+        ({"startend_row_indices": np.full((2, 3, 6, 1), 6)}, "a divisor of the 4 heads"),
+        ({"startend_row_indices": np.full((2, 1, 6, 4), 6)}, "4 bounds for each key, with causal=True"),
+        ({"startend_row_indices": np.full((2, 1, 6, 1), 6), "causal": False}, "1 bounds .* causal=False"),
+        ({"startend_row_indices": np.full((2, 1, 6, 1), 7)}, r"\[0, 0, 0, 0\] is 7, .* from 0 to 6"),
+        ({"startend_row_indices": np.full((2, 1, 6, 2), -1)}, "is -1"),
+        ({"startend_row_indices": ones(2, 1, 6, 1)}, "startend_row_indices must be integers"),
         ({"window": 0}, "window must be"),
         ({"dropout": 1.0}, "dropout must be"),
         ({"scale": float("nan")}, "scale must be"),
@@ -219,4 +228,8 @@ def test_every_rank_stops_when_one_differs():
         sp.fpdt_attention(*local_qkv(layout), layout, document_ids=np.tile(np.arange(8) // (2 + rank), (2, 1)))
     with pytest.raises(sp.UsageError, match="window must be"):
         sp.fpdt_attention(*local_qkv(layout), layout, window=1 - rank)
+    with pytest.raises(sp.UsageError, match=r"disagree.*startend_row_indices"):
+        sp.fpdt_attention(*local_qkv(layout), layout, startend_row_indices=np.full((2, 1, 8, 1), 7 + rank))
+    with pytest.raises(sp.UsageError, match="from 0 to 8"):
+        sp.fpdt_attention(*local_qkv(layout), layout, startend_row_indices=np.full((2, 1, 8, 1), 8 + rank))
     check_attention(Case())

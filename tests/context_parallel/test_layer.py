@@ -8,9 +8,9 @@ from paddle_seqpar import distributed
 from tests import plain
 from tests.models.whole import whole_gradients, whole_weights
 from tests.ranks import on_ranks, run_on_ranks
-from tests.reference import as_array, as_tensor, assert_close
+from tests.reference import as_array, as_tensor, assert_close, attention
 
-from .cases import leaf, summed
+from .cases import draw_row_indices, leaf, summed
 
 DOCUMENTS = np.array([[0] * 9 + [1] * 14, [4] * 19 + [-1] * 4])
 
@@ -44,7 +44,25 @@ def check_layer(kv_heads, order, flat, offload):
         assert_close(grads[name], as_array(weight.grad), 2e-5, name)
 
 
+def check_row_indices_and_positions():
+    rng = np.random.default_rng(0)
+    x, positions = rng.standard_normal((2, 23, 24)), rng.integers(50, size=(2, 23))
+    indices = draw_row_indices(rng, 2, 3, 23, 23, causal=True)
+    layer = sp.FPDTAttention(24, 6, 3, rotary=sp.RotaryEmbedding(4), output=False)
+    layout = sp.SequenceLayout(23, 8, mp_group=layer.mp_group)
+    y = layer(layout.shard(as_tensor(x)), layout, startend_row_indices=indices, position_ids=positions)
+
+    weights = whole_weights(layer)
+    q, k, v = ((as_tensor(x, "float64") @ weights[f"{r}_proj.weight"]).reshape([2, 23, -1, 4]) for r in "qkv")
+    q, k = (plain.rotary(t, positions) for t in (q, k))
+    expected = attention(*map(as_array, (q, k, v)), causal=True, startend_row_indices=indices).out
+    places = layout.token_order.places(layout.group.rank)
+    own = expected[:, :, slice(*layer.heads.queries)].reshape(2, 23, -1)
+    assert_close(as_array(y)[:, places < 23], own[:, places[places < 23]], 2e-5)
+
+
 def check_layers():
+    check_row_indices_and_positions()
     check_layer(2, "interleaved", False, None)
     check_layer(3, "contiguous", True, "disk")
     check_layer(1, "interleaved", True, None)

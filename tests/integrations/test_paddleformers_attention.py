@@ -8,7 +8,7 @@ from paddle import nn
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from tests import reference
-from tests.context_parallel.cases import leaf
+from tests.context_parallel.cases import draw_row_indices, leaf, shared_prompt
 from tests.ranks import on_ranks
 from tests.reference import as_tensor, assert_close
 
@@ -61,6 +61,17 @@ def test_their_masks_match_the_dense_reference_whole_or_cut():
         check(lambda layout: layout.shard(STOPS), {"document_ids": DOCUMENTS}, order=order)
 
 
+@on_ranks(sep=2)
+def test_any_flashmask_matches_the_dense_reference_whole_or_cut():
+    answers = shared_prompt(5, 3, 4)[0]
+    check(answers[..., 0], {"startend_row_indices": answers})
+    for seed, causal in enumerate([True, False] * 3):
+        indices = draw_row_indices(np.random.default_rng(seed), 2, 1 + seed // 4, 12, 12, causal)
+        mask = {"startend_row_indices": indices, "causal": causal}
+        check(indices, mask, is_causal=causal if indices.shape[3] == 2 else None)
+        check(lambda layout, whole=indices: layout.shard(whole, 2), mask, order="interleaved", is_causal=causal)
+
+
 def call(**changes):
     x = paddle.ones([2, 2, 6, 4])
     return sp.paddleformers_attention(nn.Layer(), **{"query": x, "key": x, "value": x, **changes})
@@ -76,7 +87,8 @@ def call(**changes):
         ({"cu_seq_lens_q": paddle.to_tensor([0, 6])}, "cannot honour cu_seq_lens_q"),
         (dict.fromkeys(("key", "value"), paddle.ones([2, 2, 9, 4])), "Decoding from a cache"),
         ({"query": paddle.ones([2, 6, 8])}, r"query must be a tensor \[batch, heads"),
-        ({"attn_mask_startend_row_indices": np.full((2, 1, 6, 4), 6)}, "only the causal form"),
+        ({"attn_mask_startend_row_indices": np.full((2, 1, 6, 3), 6)}, "1, 2 or 4"),
+        ({"attn_mask_startend_row_indices": np.full((2, 1, 6, 4), 7)}, "from 0 to 6"),
         ({"attn_mask_startend_row_indices": np.full((2, 5), 5)}, "covers 5 keys"),
     ],
 )
@@ -91,5 +103,7 @@ def test_every_rank_stops_at_a_mask_that_is_not_of_the_whole_sequence():
         call(attention_mask=paddle.zeros([2, 1, 6, 6]) if distributed.sep_group().rank else None)
     with pytest.raises(sp.UsageError, match="before itself"):  # each rank counts from its own first token
         call(attn_mask_startend_row_indices=np.full((2, 6), 6))
+    with pytest.raises(sp.UsageError, match="queries from 0"):
+        call(attn_mask_startend_row_indices=np.full((2, 1, 6, 2), 6))
     with pytest.raises(sp.UsageError, match=r"before itself|not the end of its document"):
         call(attn_mask_startend_row_indices=sp.SequenceLayout(12, 4).shard(STOPS))

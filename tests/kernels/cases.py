@@ -7,9 +7,10 @@ import numpy as np
 import paddle
 
 from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, accumulator_dtype
-from paddle_seqpar.planning.masks import Documents, Mask, Span
+from paddle_seqpar.planning.masks import Documents, Mask, RowIndices, Span
 
 from .. import reference
+from ..context_parallel.cases import draw_row_indices
 from ..reference import as_array, as_tensor
 
 TOLERANCES = {"float64": 1e-10, "float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -30,6 +31,9 @@ class Problem:
     causal: bool = True
     window: int | None = None
     documents: bool = False
+    row_indices: bool = False
+    shares_queries: bool = False  # each head works on a span of the queries
+    value_dim: int | None = None
     query_shift: int = 0
     bias: bool = False
     dropout: float = 0.0
@@ -60,6 +64,9 @@ def draw_problem(seed, **fixed):
         query_shift=(sk - sq) * int(rng.integers(0, 2)),
         bias=bool(rng.random() < 0.3),
         dropout=0.3 if rng.random() < 0.3 else 0.0,
+        row_indices=bool(rng.random() < 0.5),
+        shares_queries=bool(rng.random() < 0.3),
+        value_dim=int(rng.choice([3, 16, 40])) if rng.random() < 0.3 else None,
     )
     return replace(problem, **{"scale": problem.dim**-0.5 * float(rng.choice([1, 0.7])), **fixed})
 
@@ -79,6 +86,8 @@ class Run:
         self.kv_head_of = (p.first_head + np.arange(p.heads)) // p.group_size - p.first_head // p.group_size
         q, dout = rng.normal(size=(2, p.batch, self.sq, p.heads, p.dim))
         k, v = rng.normal(size=(2, p.batch, self.sk, self.kv_head_of[-1] + 1, p.dim))
+        if p.value_dim:
+            v, dout = (rng.normal(size=(*x.shape[:3], p.value_dim)) for x in (v, dout))
         k[:, p.key_cuts[-2] :] *= p.key_gain
         self.q, self.k, self.v, self.dout = (as_array(as_tensor(x, p.dtype)) for x in (q, k, v, dout))
         self.bias = rng.normal(size=(p.heads, self.sq + self.sk - 1)).astype(np.float32) if p.bias else None
@@ -87,7 +96,15 @@ class Run:
             self.ids[1] = self.ids[0]
         self.dropout_key = int(rng.integers(2**63))
         documents = [None if ids is None else Documents(ids) for ids in self.ids]
-        self.mask = Mask(p.causal, p.window, *documents, p.query_shift)
+        self.indices = row_indices = self.own_queries = None
+        if p.row_indices:
+            mask_heads = rng.choice([1, p.first_head + p.heads])
+            indices = draw_row_indices(rng, p.batch, mask_heads, self.sq, self.sk, p.causal)
+            self.indices, row_indices = indices[:, -p.heads :], RowIndices(indices, p.causal, self.sq)
+        if p.shares_queries:
+            spans = [Span(*sorted(rng.integers(0, self.sq + 1, 2).tolist())), Span(0, self.sq)]
+            self.own_queries = tuple(spans[n] for n in rng.integers(0, 2, p.heads))
+        self.mask = Mask(p.causal, p.window, *documents, p.query_shift, row_indices)
 
     def distances(self, queries, keys):
         return slice(keys.start - queries.stop + self.sq, keys.stop - queries.start + self.sq - 1)
@@ -95,9 +112,10 @@ class Run:
     def block(self, queries, keys):
         p = self.problem
         bias = None if self.bias is None else paddle.to_tensor(self.bias[:, self.distances(queries, keys)].copy())
-        return ChunkPair(
+        pair = ChunkPair(
             self.mask, queries, keys, p.scale, p.first_head, p.group_size, p.dropout, self.dropout_key, bias
         )
+        return replace(pair, own_queries=self.own_queries)
 
     def through(self, kernel):
         p = self.problem
@@ -109,7 +127,7 @@ class Run:
         wide = accumulator_dtype(q[query_spans[0]])
         dq, dk, dv = ({span: paddle.zeros(x.shape, wide) for span, x in parts.items()} for parts in (q, k, v))
         dbias = None if self.bias is None else np.zeros(self.bias.shape)
-        states = {span: SoftmaxState.empty(x) for span, x in q.items()}
+        states = {span: SoftmaxState.empty(x, p.value_dim) for span, x in q.items()}
         for rows, columns in product(query_spans, key_spans):
             kernel.forward(q[rows], (k[columns], v[columns]), self.block(rows, columns), states[rows])
         for rows, columns in product(query_spans, key_spans):
@@ -136,6 +154,9 @@ class Run:
                 self.dropout_key, p.dropout, p.batch, p.first_head + p.heads, self.sq, self.sk
             )
             keep = keep[:, p.first_head :]
+        visible = reference.visible_pairs(self.sq, self.sk, p.causal, p.window, *self.ids, p.query_shift)[:, None]
+        if p.shares_queries:
+            visible = visible & np.array([np.isin(range(self.sq), range(*own)) for own in self.own_queries])[..., None]
         want = reference.attention(
             self.q,
             self.k[:, :, self.kv_head_of],
@@ -146,10 +167,8 @@ class Run:
             keep=keep,
             dropout=p.dropout,
             causal=p.causal,
-            window=p.window,
-            document_ids=self.ids[0],
-            kv_document_ids=self.ids[1],
-            query_shift=p.query_shift,
+            visible=visible,
+            startend_row_indices=self.indices,
         )
         serves = np.eye(self.k.shape[2])[self.kv_head_of]
         dk, dv = (np.einsum("bshd,hg->bsgd", x, serves) for x in (want.dk, want.dv))

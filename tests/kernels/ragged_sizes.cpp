@@ -30,24 +30,24 @@ struct AnyType {
 static int attention(Index queries, Index keys, Index dim) {
     Attention a{};
     a.batch = draw(1, 2), a.queries = queries, a.keys = keys, a.dim = dim;
-    a.heads = draw(1, 3), a.first_head = draw(0, 3), a.group_size = draw(1, 3), a.range_rows = draw(1, a.batch);
+    a.heads = draw(1, 3), a.first_head = draw(0, 3), a.group_size = draw(1, 3), a.mask_rows = draw(1, a.batch);
+    a.mask_heads = draw(0, 1) ? a.heads : 1, a.runs = draw(1, kMostRuns), a.value_dim = draw(0, 1) ? dim : draw(1, 70);
     a.kv_heads = (a.first_head + a.heads - 1) / a.group_size - a.first_head / a.group_size + 1;
     a.first_query_place = a.first_key_place = 5'000'000'000, a.dropout_key = ~0ull;
     a.dropout = draw(0, 1) * 0.3, a.scale = 0.1;
-    std::vector<std::int32_t> ranges(a.range_rows * queries * 2);
-    const bool masked = draw(0, 2);
-    for (std::size_t i = 0; i < ranges.size(); i += 2) {
-        const Index first = masked ? draw(0, keys) : 0, stop = masked ? draw(0, keys) : keys;
-        if (first < stop) ranges[i] = first, ranges[i + 1] = stop;
+    std::vector<std::int32_t> first(a.mask_rows * a.mask_heads * a.runs * keys), stop(first.size(), queries);
+    if (draw(0, 2)) {
+        for (std::size_t i = 0; i < first.size(); i++) first[i] = draw(0, queries), stop[i] = draw(0, queries);
     }
-    const Index q_size = a.batch * queries * a.heads * dim, k_size = a.batch * keys * a.kv_heads * dim;
-    const AnyType q(q_size), k(k_size), v(k_size), dout(q_size);
-    Floats out(q_size), lse(q_size / dim, -kInfinity), dq(q_size), dk(k_size), dv(k_size);
+    const Index q_rows = a.batch * queries * a.heads, k_rows = a.batch * keys * a.kv_heads;
+    const AnyType q(q_rows * dim), k(k_rows * dim), v(k_rows * a.value_dim), dout(q_rows * a.value_dim);
+    Floats out(q_rows * a.value_dim), lse(q_rows, -kInfinity);
+    Floats dq(q_rows * dim), dk(k_rows * dim), dv(k_rows * a.value_dim);
     Floats bias = noise(a.heads * a.distances()), dbias(bias.size());
     a.q = q.input(), a.k = k.input(), a.v = v.input(), a.dout = dout.input(),
     a.final_out = {out.data(), Type::kFloat32};
     a.out = out.data(), a.lse = lse.data(), a.dq = dq.data(), a.dk = dk.data(), a.dv = dv.data();
-    a.key_ranges = ranges.data();
+    a.first = first.data(), a.stop = stop.data();
     if (draw(0, 1)) a.bias = bias.data(), a.dbias = dbias.data();
     return seqpar_attention_forward(&a, draw(1, 4)) + seqpar_attention_backward(&a, draw(1, 4));
 }

@@ -9,9 +9,10 @@ import pytest
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, native
 from paddle_seqpar.kernels.native import library
-from paddle_seqpar.planning.masks import Documents, Mask, Span
+from paddle_seqpar.planning.masks import Documents, Mask, RowIndices, Span
 
 from .. import reference
+from ..context_parallel.cases import draw_row_indices
 from ..pool import cpu_only
 from ..reference import as_array, as_tensor
 
@@ -30,14 +31,18 @@ def kernel(request):
 def check(kernel, rng, sq, sk, dim, *, batch=1, kv_heads=1, group=1, dtype="float32", first_head=0, **options):
     """Compares model heads `first_head` onwards, run in two key blocks, with the reference. Returns the results."""
     heads, dropout, cut = kv_heads * group, options.get("dropout", 0.0), options.get("cut", sk // 3)
-    shapes = [(sq, heads), (sk, kv_heads), (sk, kv_heads), (sq, heads)]
-    q, k, v, dout = (as_array(as_tensor(rng.normal(size=(batch, *shape, dim)), dtype)) for shape in shapes)
+    value_dim = options.get("value_dim", dim)
+    shapes = [(sq, heads, dim), (sk, kv_heads, dim), (sk, kv_heads, value_dim), (sq, heads, value_dim)]
+    q, k, v, dout = (as_array(as_tensor(rng.normal(size=(batch, *shape)), dtype)) for shape in shapes)
     dout[:, :, :first_head] = 0
     bias = rng.normal(size=(heads, sq + sk - 1)) if options.get("bias") else None
     scale, ids = options.get("scale", dim**-0.5), options.get("ids", (None, None))
     limits = {"causal": options.get("causal", False), "window": options.get("window"), "query_shift": sk - sq}
     keep = reference.dropout_keep(DROPOUT_KEY, dropout, batch, heads, sq, sk) if dropout else None
     described = {"document_ids": ids[0], "kv_document_ids": ids[1], **limits}
+    if mask_heads := options.get("mask_heads"):
+        described["startend_row_indices"] = indices = draw_row_indices(rng, batch, mask_heads, sq, sk, limits["causal"])
+        limits["row_indices"] = RowIndices(indices, limits["causal"], sq, heads // mask_heads)
     want = reference.attention(q, k, v, dout, scale=scale, bias=bias, keep=keep, dropout=dropout, **described)
 
     query_documents, key_documents = (None if x is None else Documents(x) for x in ids)
@@ -50,7 +55,7 @@ def check(kernel, rng, sq, sk, dim, *, batch=1, kv_heads=1, group=1, dtype="floa
         kv = tuple(as_tensor(x[:, slice(*keys), own_kv], dtype) for x in (k, v))
         blocks.append((kv, ChunkPair(mask, Span(0, sq), keys, scale, first_head, group, dropout, DROPOUT_KEY, part)))
 
-    state, dq = SoftmaxState.empty(q), paddle.zeros(q.shape)
+    state, dq = SoftmaxState.empty(q, value_dim), paddle.zeros(q.shape)
     dk, dv, dbias = np.zeros_like(k), np.zeros_like(v), np.zeros((heads, sq + sk - 1))
     for kv, block in blocks:
         kernel.forward(q, kv, block, state)
@@ -87,10 +92,12 @@ def check_random_blocks(kernel, count):
             "dropout": rng.choice([0, 0, 0.3]),
             "dtype": rng.choice(["float32", "float16", "bfloat16"]).item(),
             "first_head": int(rng.integers(kv_heads * group)),
+            "mask_heads": rng.choice([0, 0, 1, 1, kv_heads, kv_heads * group]),
         }
         if case % 3 == 0:
             options["ids"] = random_documents(rng, batch, sq), random_documents(rng, batch, sk)
-        dim = int(rng.integers(1, rng.choice([24, 257])))
+        dim, value_dim = (int(rng.integers(1, rng.choice([24, 257]))) for _ in "kv")
+        options["value_dim"] = value_dim if case % 2 else dim
         check(kernel, rng, sq, sk, dim, batch=batch, kv_heads=kv_heads, group=group, **options)
 
 

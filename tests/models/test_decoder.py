@@ -9,6 +9,7 @@ import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.offload import disk
 from tests import plain
+from tests.context_parallel.cases import shared_prompt
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array, assert_close, assert_gradients_close
 
@@ -101,6 +102,38 @@ def test_frozen_parameters_get_no_gradient_and_the_rest_get_theirs(recompute):
     for name, parameter in model.named_parameters():
         parameter.stop_gradient = name.startswith("embedding") or name.endswith("proj.weight")
     check_against_plain(model)
+
+
+@pytest.mark.parametrize(("name", "bounds"), [("llama", 1), ("gpt2", 2)])
+@on_ranks(sep=2)
+def test_answers_that_share_a_prompt_train_as_separate_rows(name, bounds):
+    model, (indices, positions) = build(name, recompute=bounds == 2), shared_prompt(11, 7, 9)
+    indices = np.concatenate([indices, np.full_like(indices, 27)], -1)[..., :bounds]
+    mask = {"attn_mask_startend_row_indices": indices, "position_ids": positions}
+    logits = model(IDS[:1], **mask)
+    loss = model(IDS[:1], IDS[:1], **mask)
+    loss.backward()
+
+    weights, first, second = whole_weights(model), IDS[:1, :18], np.delete(IDS[:1], slice(11, 18), 1)
+    rows = [plain.decoder_logits(model.architecture, weights, ids, np.zeros_like(ids)) for ids in (first, second)]
+    joined = paddle.concat([rows[0], rows[1][:, 11:]], 1)
+    expected = plain.token_losses(joined[:, :-1], np.where(np.arange(1, 27) == 18, -100, IDS[:1, 1:])).sum() / 25
+    expected.backward()
+    assert_close(logits, as_array(joined), 2e-5)
+    assert_close(loss, float(expected), 2e-5)
+    assert_gradients_close(whole_gradients(model), {name: weight.grad for name, weight in weights.items()}, 2e-5)
+
+
+@pytest.mark.parametrize(
+    ("model", "bounds", "takes"),
+    [(LLAMA, [9, 12, 0, 0], "a causal one"), (BERT, [9], "a two-way one"), (T5, [9, 1], "only")],
+)
+@on_ranks()
+def test_a_mask_of_the_wrong_kind_for_the_model_is_refused(model, bounds, takes):
+    indices = np.tile(bounds, (2, 1, 27, 1))
+    indices[:, :, 0, 0] = 27
+    with pytest.raises(sp.UsageError, match=f"cannot honour; it takes {takes}"):
+        build(model=model)(IDS % 20, IDS % 20, attn_mask_startend_row_indices=indices)
 
 
 @on_ranks(sep=2)

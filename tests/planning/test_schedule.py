@@ -1,14 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from paddle_seqpar.planning.heads import Heads
-from paddle_seqpar.planning.masks import Documents, Mask, Span
+from paddle_seqpar.planning.masks import Documents, Mask, RowIndices, Span
 from paddle_seqpar.planning.order import ORDERS, TokenOrder
 from paddle_seqpar.planning.schedule import make_schedule
-from tests.context_parallel.cases import draw_documents
-from tests.reference import visible_pairs
+from tests.context_parallel.cases import draw_documents, draw_row_indices
+from tests.reference import shown_by, visible_pairs
 
 seeded = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 orders = st.builds(
@@ -27,6 +29,13 @@ def problems(draw):
         ids = [draw_documents(rng, 2, side.seq_len) for side in sides]
     mask = Mask(causal, window, *(None if each is None else Documents(each) for each in (ids[0], ids[-1])))
     dense = visible_pairs(sides[0].seq_len, sides[-1].seq_len, causal, window, ids[0], ids[-1])
+    if draw(st.booleans()):
+        sq, sk = dense.shape[1:]
+        indices = draw_row_indices(np.random.default_rng(draw(st.integers(0, 999))), 2, 1, sq, sk, causal)
+        mask, dense = (
+            replace(mask, row_indices=RowIndices(indices, causal, sq)),
+            dense & shown_by(indices, sq, causal)[:, 0],
+        )
     return sides, {(0, len(sides) - 1): mask}, dense
 
 
@@ -98,17 +107,13 @@ def test_a_window_frees_chunks_as_it_passes():
 
 @seeded
 @given(problems())
-def test_ranges_by_query_and_by_key_give_the_dense_mask(problem):
+def test_the_runs_of_each_key_give_the_dense_mask(problem):
     _, masks, dense = problem
     (mask,), (_, sq, sk) = masks.values(), dense.shape
     queries, keys = Span(sq // 3, sq), Span(sk // 4, sk)
-    part = dense[:, queries.start :, keys.start :]
-    for ranges, expected in (
-        (mask.key_ranges(queries, keys), part),
-        (mask.query_ranges(queries, keys), part.swapaxes(1, 2)),
-    ):
-        others = np.arange(expected.shape[2])
-        assert ((ranges[..., :1] <= others) & (others < ranges[..., 1:]) == expected).all()
+    first, stop = (side[:, 0, :, None] for side in mask.runs(queries, keys))
+    rows = np.arange(queries.size)[:, None]
+    assert (((first <= rows) & (rows < stop)).sum(1) == dense[:, queries.start :, keys.start :]).all()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,9 @@ from paddle import Tensor
 
 from ...compat.runtime import without_amp
 from ...errors import UsageError
+from ...planning.masks import Runs
 from ...planning.seeds import derive_seed
+from ..copies import pad_to
 from ..device import ALIGNMENT_BYTES, cast, upload
 from ..interface import ChunkPair, Gradients, HeadGroups, KeyValue, SoftmaxState
 from .flash_ops import GENERATIONS, Call
@@ -31,64 +33,77 @@ class CudaKernel:
 
     def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         with without_amp():
-            call = self._call(q, kv, pair, HeadGroups(pair, q.shape[2]))
-            if call is None:
-                return
-            out, lse = self._flash.forward(call)
-            if call.bounds is not None:
-                lse = _where_empty(lse, float("-inf"))
-            state.merge(SoftmaxState(_unpadded(out, q), lse))
+            for call in self._calls(q, kv, pair, HeadGroups(pair, q.shape[2])):
+                out, lse = self._flash.forward(call)
+                if call.bounds is not None:
+                    lse = _where_empty(lse, float("-inf"))
+                state.merge(SoftmaxState(_unpadded(out, kv[1]), lse))
 
     def backward(
         self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
         with without_amp():
             groups = HeadGroups(pair, q.shape[2])
-            call = self._call(q, kv, pair, groups)
-            if call is None:
-                return
-            # An empty row's scores are all -inf, so any finite log-sum-exp gives it probabilities of 0.
-            lse = state.lse if call.bounds is None else _where_empty(state.lse, 0.0)
-            dq, dk, dv = self._flash.backward(call, _padded(cast(state.out, q.dtype)), lse, _padded(dout))
-            grads.dq.add_(_unpadded(dq, q))
-            grads.dk.add_(groups.collect(_unpadded(dk, q)))
-            grads.dv.add_(groups.collect(_unpadded(dv, q)))
+            for call in self._calls(q, kv, pair, groups):
+                # An empty row's scores are all -inf, so any finite log-sum-exp gives it probabilities of 0.
+                lse = state.lse if call.bounds is None else _where_empty(state.lse, 0.0)
+                out, padded_dout = (_padded(x, call.q.shape[-1]) for x in (cast(state.out, q.dtype), dout))
+                dq, dk, dv = self._flash.backward(call, out, lse, padded_dout)
+                grads.dq.add_(_unpadded(dq, q))
+                grads.dk.add_(groups.collect(_unpadded(dk, q)))
+                grads.dv.add_(groups.collect(_unpadded(dv, kv[1])))
 
-    def _call(self, q: Tensor, kv: KeyValue, pair: ChunkPair, groups: HeadGroups) -> Call | None:
-        """None if no query of the pair sees any of its keys."""
+    def _calls(self, q: Tensor, kv: KeyValue, pair: ChunkPair, groups: HeadGroups) -> list[Call]:
+        """None if the mask hides the whole pair, and one unless it hides more than two ranges from a key."""
         if pair.bias is not None or (pair.dropout and self.version == 3):
             raise UsageError(
                 f"FlashAttention-{self.version} takes no {'dropout' if pair.bias is None else 'bias'}; "
                 "tell attention_kernel that there is one, and it will choose a kernel that does"
             )
-        first, stop = np.moveaxis(pair.mask.query_ranges(pair.queries, pair.keys), -1, 0)
-        if not stop.any():
-            return None
+        runs = pair.runs(q.shape[2])
+        runs = runs.at(slice(None), slice(None), np.flatnonzero(runs.filled.any(axis=(0, 1, 3))))
+        if not runs.first.size:
+            return []
         batch, queries, keys = q.shape[0], pair.queries.size, pair.keys.size
-        to_the_last_query = bool((stop == queries).all())
-        unmasked = to_the_last_query and not first.any()
-        causal = to_the_last_query and not unmasked and queries == keys and bool((first == np.arange(keys)).all())
-        bounds = None
+        to_the_last_query = bool((runs.stop == queries).all())
+        unmasked = to_the_last_query and not runs.first.any()
+        causal = to_the_last_query and not unmasked and queries == keys and bool((runs.first == np.arange(keys)).all())
+        masks: list[Tensor | None] = [None]
         if not (unmasked or causal):
-            bounds = upload(np.broadcast_to(np.stack([stop, first], axis=-1)[:, None], (batch, 1, keys, 2)))
-        k, v = (_padded(groups.spread(x)) for x in kv)
+            masks = [upload(np.broadcast_to(each, (batch, *each.shape[1:]))) for each in _bounds(runs, queries)]
+        dim = padded_head_dim(max(q.shape[-1], kv[1].shape[-1]))  # the ops take one size for q, k and v
+        q, k, v = (_padded(x, dim) for x in (q, *map(groups.spread, kv)))
         seed = derive_seed(*map(int, (pair.dropout_key, pair.first_head, pair.queries.start, pair.keys.start)))
-        return Call(_padded(q), k, v, float(pair.scale), causal, bounds, float(pair.dropout), seed)
+        return [Call(q, k, v, float(pair.scale), causal, bounds, float(pair.dropout), seed) for bounds in masks]
 
 
 def padded_head_dim(head_dim: int) -> int:
     return head_dim + -head_dim % HEAD_DIM_MULTIPLE
 
 
-def _padded(x: Tensor) -> Tensor:
-    """x with every head at an aligned address, which a view into a larger buffer may not have."""
-    if missing := padded_head_dim(x.shape[-1]) - x.shape[-1]:
-        return paddle.concat([x, paddle.zeros([*x.shape[:-1], missing], x.dtype)], axis=-1)
+def _bounds(runs: Runs, queries: int) -> list[np.ndarray]:
+    """The runs as FlashMask's two-way `startend_row_indices`: in one set if they fit, and else in a set for each."""
+    count = runs.first.shape[2]
+    if count > 1:
+        # The gaps before, between and after the runs. An empty run moves to where the one before it stops.
+        ends = np.maximum.accumulate(np.where(runs.filled, runs.stop, 0), axis=2)
+        starts = np.insert(ends, 0, 0, axis=2)
+        gaps = Runs(starts, np.insert(np.where(runs.filled, runs.first, starts[:, :, :-1]), count, queries, axis=2))
+        if gaps.filled.sum(axis=2).max() <= 2:
+            order = np.argsort(~gaps.filled, axis=2, kind="stable")
+            first, stop = (np.take_along_axis(side, order, 2) for side in gaps)
+            return [np.stack([side[:, :, gap] for gap in (1, 0) for side in (first, stop)], axis=-1)]
+    return [np.stack([runs.stop[:, :, run], runs.first[:, :, run]], axis=-1) for run in range(count)]
+
+
+def _padded(x: Tensor, dim: int) -> Tensor:
+    """x with heads of `dim`, each at an aligned address, which a view into a larger buffer may not have."""
+    x = pad_to(x, -1, dim)
     return x.clone() if x.data_ptr() % ALIGNMENT_BYTES else x
 
 
-def _unpadded(x: Tensor, q: Tensor) -> Tensor:
-    return x if x.shape[-1] == q.shape[-1] else x[..., : q.shape[-1]].contiguous()
+def _unpadded(x: Tensor, like: Tensor) -> Tensor:
+    return x if x.shape[-1] == like.shape[-1] else x[..., : like.shape[-1]].contiguous()
 
 
 def _where_empty(lse: Tensor, value: float) -> Tensor:

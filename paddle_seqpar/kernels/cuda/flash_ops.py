@@ -25,7 +25,7 @@ class Call(NamedTuple):
     v: Tensor
     scale: float
     causal: bool  # only on square pairs: the generations align the triangle differently on others
-    bounds: Tensor | None  # int32 [batch, 1, sk, 2]: a key is hidden from rows >= the first or < the second
+    bounds: Tensor | None  # FlashMask's two-way startend_row_indices: int32 [batch, 1 or heads, sk, 2 or 4]
     dropout: float
     seed: int
 

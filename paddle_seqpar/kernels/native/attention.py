@@ -17,8 +17,8 @@ class AttentionArguments(ctypes.Structure):
 
     _fields_ = fields(
         inputs="q k v dout final_out",
-        pointers="out lse dq dk dv dbias bias key_ranges",
-        integers="batch queries keys heads kv_heads dim range_rows "
+        pointers="out lse dq dk dv dbias bias first stop",
+        integers="batch queries keys heads kv_heads dim value_dim mask_rows mask_heads runs "
         "first_head group_size first_query_place first_key_place",
         unsigned="dropout_key",
         reals="dropout scale",
@@ -34,15 +34,15 @@ class NativeKernel:
         self.instruction_set, self.library = choose(instruction_set)
 
     def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
-        state.out = expect("the running output", state.out, q.shape)
+        state.out = expect("the running output", state.out, _out_shape(q, kv))
         state.lse = _checked_lse(state, q)
         self._run("attention_forward", q, kv, pair, out=state.out.data_ptr(), lse=state.lse.data_ptr())
 
     def backward(
         self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
-        out, lse = expect("the output", state.out, q.shape, FLOAT_TYPES), _checked_lse(state, q)
-        dout = expect("dout", dout, q.shape, FLOAT_TYPES)
+        out, lse = expect("the output", state.out, _out_shape(q, kv), FLOAT_TYPES), _checked_lse(state, q)
+        dout = expect("dout", dout, out.shape, FLOAT_TYPES)
         grads.dq = expect("dq", grads.dq, q.shape)
         grads.dk, grads.dv = expect("dk", grads.dk, kv[0].shape), expect("dv", grads.dv, kv[1].shape)
         written = {"dq": grads.dq, "dk": grads.dk, "dv": grads.dv}
@@ -52,31 +52,37 @@ class NativeKernel:
         self._run("attention_backward", q, kv, pair, dout=Input.of(dout), final_out=Input.of(out), **pointers)
 
     def _run(self, operation: str, q: Tensor, kv: KeyValue, pair: ChunkPair, **tensors: Input | int) -> None:
-        batch, _, heads, dim = q.shape
-        if dim > MAX_HEAD_DIM:
-            raise UsageError(f"the head dimension is {dim}, but the native kernel takes at most {MAX_HEAD_DIM}")
+        (batch, _, heads, dim), value_dim = q.shape, kv[1].shape[-1]
+        if (widest := max(dim, value_dim)) > MAX_HEAD_DIM:
+            raise UsageError(f"the head dimension is {widest}, but the native kernel takes at most {MAX_HEAD_DIM}")
         queries, keys, kv_heads = pair.queries.size, pair.keys.size, pair.kv_head_of(heads - 1) + 1
         q = expect("q", q, [batch, queries, heads, dim], FLOAT_TYPES)
-        k, v = (expect(name, x, [batch, keys, kv_heads, dim], FLOAT_TYPES) for name, x in zip("kv", kv))
+        k = expect("k", kv[0], [batch, keys, kv_heads, dim], FLOAT_TYPES)
+        v = expect("v", kv[1], [batch, keys, kv_heads, value_dim], FLOAT_TYPES)
         bias = None if pair.bias is None else expect("the bias", pair.bias, [heads, queries + keys - 1])
-        ranges = pair.mask.key_ranges(pair.queries, pair.keys).copy(order="C")
-        if len(ranges) not in (1, batch):
-            raise UsageError(f"the document ids have {len(ranges)} rows, but the batch has {batch}")
-        if not (batch and heads and dim and ranges.any()):
+        runs = pair.runs(heads)
+        mask_rows, mask_heads, run_count, mask_keys = runs.first.shape
+        if mask_rows not in (1, batch) or mask_heads not in (1, heads) or mask_keys != keys:
+            raise UsageError(f"the mask is for {[mask_rows, mask_heads, mask_keys]}, not {[batch, heads, keys]}")
+        if not (batch and heads and dim and runs.filled.any()):
             return
         arguments = AttentionArguments(
             q=Input.of(q),
             k=Input.of(k),
             v=Input.of(v),
             bias=None if bias is None else bias.data_ptr(),
-            key_ranges=ranges.ctypes.data,
+            first=runs.first.ctypes.data,
+            stop=runs.stop.ctypes.data,
             batch=batch,
             queries=queries,
             keys=keys,
             heads=heads,
             kv_heads=kv_heads,
             dim=dim,
-            range_rows=len(ranges),
+            value_dim=value_dim,
+            mask_rows=mask_rows,
+            mask_heads=mask_heads,
+            runs=run_count,
             first_head=pair.first_head,
             group_size=pair.group_size,
             first_query_place=pair.queries.start,
@@ -87,6 +93,10 @@ class NativeKernel:
             **tensors,
         )
         self.library.run(operation, arguments)
+
+
+def _out_shape(q: Tensor, kv: KeyValue) -> list[int]:
+    return [*q.shape[:-1], kv[1].shape[-1]]
 
 
 def _checked_lse(state: SoftmaxState, q: Tensor) -> Tensor:

@@ -3,35 +3,45 @@
 
 #include "attention_scores.h"
 
+// A query tile's rows, each filled up with zeros to whole vectors.
+struct QueryRows {
+    Index width, pitch;
+    Scratch data;
+
+    explicit QueryRows(Index dim) : width(round_up(dim, kLanes)), pitch(pitch_for(dim)), data(kQueryTile * pitch) {
+        std::fill_n(&data[0], kQueryTile * pitch, 0.f);
+    }
+
+    Matrix from(Index query) const { return {data + query * pitch, pitch}; }
+};
+
 class BackwardWorker {
   public:
     explicit BackwardWorker(const Attention& block)
         : block_(block),
-          width_(round_up(block.dim, kLanes)),
-          pitch_(pitch_for(block.dim)),
           slab_(block),
-          dk_(block),
-          dv_(block),
+          dk_(block, block.dim),
+          dv_(block, block.value_dim),
           scores_(block),
           dropout_(block),
-          dout_(block.dim),
+          dout_(block.value_dim),
           dq_(block.dim),
-          q_rows_(kQueryTile * pitch_),
-          dout_rows_(kQueryTile * pitch_),
+          q_rows_(block.dim),
+          dout_rows_(block.value_dim),
           weights_(kKeyTile * kTilePitch),
-          dscores_(kKeyTile * kTilePitch) {
-        std::fill_n(&q_rows_[0], kQueryTile * pitch_, 0.f);
-        std::fill_n(&dout_rows_[0], kQueryTile * pitch_, 0.f);
-    }
+          dscores_(kKeyTile * kTilePitch) {}
 
     // `dbias` is [heads, distances] or null; no other thread writes to this share's heads of it.
     void run(const Share& share, float* dbias) {
         slab_.for_each(block_, share, [&] {
-            clear_key_gradients();
+            for (Index slot = 0; slot < slab_.count; slot++) {
+                dk_.clear(slot, slab_.tiles[slot]);
+                dv_.clear(slot, slab_.tiles[slot]);
+            }
             slab_.for_each_reader(block_, share, [&](const QueryTile& tile, Index head) {
                 read_queries(share.row, tile, head);
                 for (Index slot = 0; slot < slab_.count; slot++) {
-                    const Range keys = slab_.tiles[slot] & tile.seen;
+                    const Range keys = tile.seen_by_any(slot);
                     if (keys.empty()) continue;
                     for (Index panel = 0; panel < tile.panels(); panel++) differentiate(tile, panel, slot, keys);
                     sum_over_queries(tile, slot, keys);
@@ -55,18 +65,20 @@ class BackwardWorker {
         std::fill_n(lse_, kQueryTile, kInfinity);  // makes every weight of a query that sees nothing 0
         std::fill_n(mean_dweight_, kQueryTile, 0.f);
         for (Index i = 0; i < tile.queries.size(); i++) {
-            const Index query = tile.queries.first + i, offset = block_.query_offset(row, query, head);
-            const Index ahead = block_.query_offset(row, std::min(query + kRowsAhead, block_.queries - 1), head);
-            for (const Input& input : {block_.q, block_.dout, block_.final_out}) input.prefetch(ahead, block_.dim);
-            float *q = q_rows_ + i * pitch_, *dout = dout_rows_ + i * pitch_, out[kMaxDim];
-            block_.q.read(offset, block_.dim, q);
-            block_.dout.read(offset, block_.dim, dout);
-            block_.final_out.read(offset, block_.dim, out);
-            std::fill(out + block_.dim, out + width_, 0.f);
+            const Index query = tile.queries.first + i, at = block_.query_row(row, query, head);
+            const Index ahead = block_.query_row(row, std::min(query + kRowsAhead, block_.queries - 1), head);
+            const Index dim = block_.dim, value_dim = block_.value_dim;
+            block_.q.prefetch(ahead * dim, dim);
+            for (const Input& input : {block_.dout, block_.final_out}) input.prefetch(ahead * value_dim, value_dim);
+            float *q = q_rows_.from(i)[0], *dout = dout_rows_.from(i)[0], out[kMaxDim];
+            block_.q.read(at * dim, dim, q);
+            block_.dout.read(at * value_dim, value_dim, dout);
+            block_.final_out.read(at * value_dim, value_dim, out);
+            std::fill(out + value_dim, out + dout_rows_.width, 0.f);
             scores_.put_query(i, q);
             dout_.put(i, dout);
             Vec products = {};
-            for (Index d = 0; d < width_; d += kLanes) products += load(out + d) * load(dout + d);
+            for (Index d = 0; d < dout_rows_.width; d += kLanes) products += load(out + d) * load(dout + d);
             mean_dweight_[i] = sum_lanes(products);
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) lse_[i] = lse / kLn2;
@@ -76,7 +88,7 @@ class BackwardWorker {
     // Fills one panel's columns of the weights and of the scores' gradient, and adds its part of dq.
     void differentiate(const QueryTile& tile, Index panel, Index slot, Range tile_keys) {
         Matrix weights{weights_ + panel * kPanel, kTilePitch}, dscores{dscores_ + panel * kPanel, kTilePitch};
-        const Range keys = tile_keys & tile.seen_by_any[panel];
+        const Range keys = tile.seen[slot][panel].keys;
         if (keys.size() < tile_keys.size()) {  // a neighbouring panel may see the keys that this one skips
             for (Index key = 0; key < tile_keys.size(); key++) {
                 UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(weights[key] + i, Vec{});
@@ -86,8 +98,8 @@ class BackwardWorker {
         if (keys.empty()) return;
         weights = weights.from(keys.first - tile_keys.first), dscores = dscores.from(keys.first - tile_keys.first);
         const Matrix k = slab_.k.from(slot, keys.first), v = slab_.v.from(slot, keys.first);
-        scores_.compute(panel, keys, k, weights);
-        multiply<Left::kPlain>(v, dout_[panel], dscores, keys.size(), kPanel, block_.dim, Result::kSet);
+        scores_.compute(panel, tile.seen[slot][panel], k, weights);
+        multiply<Left::kPlain>(v, dout_[panel], dscores, keys.size(), kPanel, block_.value_dim, Result::kSet);
         if (dropout_.active()) {
             through_softmax<true>(panel, keys, weights, dscores);
         } else {
@@ -116,16 +128,15 @@ class BackwardWorker {
             const Range strip = Range{first, first + kStrip} & keys;
             Range readers;
             for (Index panel = 0; panel < tile.panels(); panel++) {
-                if ((tile.seen_by_any[panel] & strip).empty()) continue;
+                if ((tile.seen[slot][panel].keys & strip).empty()) continue;
                 readers = readers | Range{panel * kPanel, (panel + 1) * kPanel};
             }
             readers = readers & Range{0, tile.queries.size()};
             if (readers.empty()) continue;
-            const auto add = [&](float* by_key, float* by_query, const SlabRows& sums) {
+            const auto add = [&](float* by_key, const QueryRows& by_query, const SlabRows& sums) {
                 const Matrix left = Matrix{by_key, kTilePitch}.from(first - keys.first, readers.first);
-                const Matrix right = Matrix{by_query, pitch_}.from(readers.first);
-                multiply<Left::kPlain>(left, right, sums.from(slot, first), strip.size(), width_, readers.size(),
-                                       Result::kAdd);
+                multiply<Left::kPlain>(left, by_query.from(readers.first), sums.from(slot, first), strip.size(),
+                                       by_query.width, readers.size(), Result::kAdd);
             };
             add(weights_, dout_rows_, dv_);
             add(dscores_, q_rows_, dk_);
@@ -146,46 +157,38 @@ class BackwardWorker {
         const float scale = block_.scale;
         for (Index i = 0; i < tile.queries.size(); i++) {
             const Index query = tile.queries.first + i, ahead = std::min(query + kRowsAhead, tile.queries.stop - 1);
-            prefetch(block_.dq + block_.query_offset(row, ahead, head), block_.dim);
-            float* dq = block_.dq + block_.query_offset(row, query, head);
+            prefetch(block_.dq + block_.query_row(row, ahead, head) * block_.dim, block_.dim);
+            float* dq = block_.dq + block_.query_row(row, query, head) * block_.dim;
             const float* sums = &dq_.at(i, 0);
             for (Index d = 0; d < block_.dim; d++) dq[d] += sums[d * kPanel] * scale;
         }
     }
 
-    void clear_key_gradients() const {
-        for (Index slot = 0; slot < slab_.count; slot++) {
-            const Range keys = slab_.tiles[slot];
-            std::fill_n(dk_.from(slot, keys.first)[0], keys.size() * pitch_, 0.f);
-            std::fill_n(dv_.from(slot, keys.first)[0], keys.size() * pitch_, 0.f);
-        }
-    }
-
     void write_key_gradients(const Share& share) const {
         const float scale = block_.scale;
+        const Index dim = block_.dim, value_dim = block_.value_dim;
         for (Index slot = 0; slot < slab_.count; slot++) {
             for (Index key = slab_.tiles[slot].first; key < slab_.tiles[slot].stop; key++) {
-                const Index offset = block_.key_offset(share.row, key, share.kv_head);
+                const Index at = block_.key_row(share.row, key, share.kv_head);
                 const Index ahead =
-                    block_.key_offset(share.row, std::min(key + kRowsAhead, block_.keys - 1), share.kv_head);
-                prefetch(block_.dk + ahead, block_.dim);
-                prefetch(block_.dv + ahead, block_.dim);
+                    block_.key_row(share.row, std::min(key + kRowsAhead, block_.keys - 1), share.kv_head);
+                prefetch(block_.dk + ahead * dim, dim);
+                prefetch(block_.dv + ahead * value_dim, value_dim);
                 const float *dk = dk_.from(slot, key)[0], *dv = dv_.from(slot, key)[0];
-                for (Index d = 0; d < block_.dim; d++) block_.dk[offset + d] += dk[d] * scale;
-                for (Index d = 0; d < block_.dim; d++) block_.dv[offset + d] += dv[d];
+                for (Index d = 0; d < dim; d++) block_.dk[at * dim + d] += dk[d] * scale;
+                for (Index d = 0; d < value_dim; d++) block_.dv[at * value_dim + d] += dv[d];
             }
         }
     }
 
     const Attention& block_;
-    Index width_, pitch_;  // of a head's row: in whole vectors, and in memory
     Slab slab_;
     SlabRows dk_, dv_;
     Scores scores_;
     Dropout dropout_;
     Panels dout_, dq_;
-    Scratch q_rows_, dout_rows_;  // [query, dim]
-    Scratch weights_, dscores_;   // [key, query]
+    QueryRows q_rows_, dout_rows_;
+    Scratch weights_, dscores_;  // [key, query]
     float lse_[kQueryTile], mean_dweight_[kQueryTile];
 };
 

@@ -1,7 +1,7 @@
 // What the forward and the backward pass of attention share: the block, its tiles, and the scores.
 //
 // Scores are held transposed, as [key, query], in units of log2. Each query then has a vector lane of its own, so its
-// softmax, key range and dropout need nothing from other lanes, and keys and values need no transposing.
+// softmax, mask and dropout need nothing from other lanes, and keys and values need no transposing.
 #pragma once
 
 #include <cmath>
@@ -16,6 +16,7 @@ constexpr Index kQueryTile = 128;
 constexpr Index kKeyTile = 96;
 constexpr Index kSlabTiles = ceil_div(2048, kKeyTile);  // key tiles that a thread holds packed at once
 constexpr Index kPanels = kQueryTile / kPanel;
+constexpr Index kMostRuns = 3;   // of queries that see one key
 constexpr Index kRowsAhead = 6;  // prefetch distance
 
 // Mirrored by AttentionArguments in attention.py.
@@ -23,18 +24,15 @@ struct Attention {
     Input q, k, v, dout, final_out;
     float *out, *lse, *dq, *dk, *dv, *dbias;
     const float* bias;
-    const std::int32_t* key_ranges;  // [range_rows, queries, 2]
-    Index batch, queries, keys, heads, kv_heads, dim, range_rows;
+    const std::int32_t *first, *stop;  // [mask_rows, mask_heads, runs, keys]: the runs of queries that see each key
+    Index batch, queries, keys, heads, kv_heads, dim, value_dim, mask_rows, mask_heads, runs;
     Index first_head, group_size, first_query_place, first_key_place;
     std::uint64_t dropout_key;
     double dropout, scale;
 
-    Index query_offset(Index row, Index query, Index head) const {
-        return ((row * queries + query) * heads + head) * dim;
-    }
-    Index key_offset(Index row, Index key, Index kv_head) const {
-        return ((row * keys + key) * kv_heads + kv_head) * dim;
-    }
+    // These count rows of `dim` elements in q and k, and of `value_dim` in v and the output.
+    Index query_row(Index row, Index query, Index head) const { return (row * queries + query) * heads + head; }
+    Index key_row(Index row, Index key, Index kv_head) const { return (row * keys + key) * kv_heads + kv_head; }
     Index lse_offset(Index row, Index query, Index head) const { return (row * heads + head) * queries + query; }
     Index distances() const { return queries + keys - 1; }
     Index first_head_of(Index kv_head) const {
@@ -47,6 +45,7 @@ struct Range {
 
     bool empty() const { return stop <= first; }
     Index size() const { return stop - first; }
+    bool holds(Range other) const { return first <= other.first && other.stop <= stop; }
     Range operator&(Range other) const { return {std::max(first, other.first), std::min(stop, other.stop)}; }
     // The smallest range that holds both.
     Range operator|(Range other) const {
@@ -67,30 +66,90 @@ inline Index shares_per_head(const Attention& block, Index threads) {
 }
 
 inline Index threads_for(const Attention& block, Index allowed) {
-    return threads_for(2.0 * block.batch * block.heads * block.queries * block.keys * block.dim, allowed);
+    const double pairs = 1.0 * block.batch * block.heads * block.queries * block.keys;
+    return threads_for(pairs * (block.dim + block.value_dim), allowed);
 }
 
-// Which keys a tile's queries see.
-struct QueryTile {
-    Range queries;
-    Range seen;                                        // by any query
-    Range seen_by_any[kPanels], seen_by_all[kPanels];  // for each panel
-    std::int32_t first[kQueryTile], stop[kQueryTile];
+// The mask of one batch row and head.
+class Mask {
+  public:
+    Mask() = default;
+    Mask(const Attention& block, Index row, Index head) : runs(block.runs), keys_(block.keys) {
+        const Index offset = (row % block.mask_rows * block.mask_heads + head % block.mask_heads) * runs * keys_;
+        first_ = block.first + offset, stop_ = block.stop + offset;
+    }
 
-    QueryTile(const Attention& block, Index row, Index tile)
-        : queries{tile * kQueryTile, std::min(block.queries, (tile + 1) * kQueryTile)} {
-        const std::int32_t* ranges = block.key_ranges + (row % block.range_rows * block.queries + queries.first) * 2;
-        for (Index i = 0; i < kQueryTile; i++) {
-            const Range own = i < queries.size() ? Range{ranges[2 * i], ranges[2 * i + 1]} : Range{};
-            first[i] = own.first, stop[i] = own.stop;
-            seen = seen | own;
-            seen_by_any[i / kPanel] = seen_by_any[i / kPanel] | own;
-            seen_by_all[i / kPanel] = i % kPanel ? seen_by_all[i / kPanel] & own : own;
+    Range readers(Index key, Index run) const { return {first_[run * keys_ + key], stop_[run * keys_ + key]}; }
+
+    // `keys`, less those at either end that none of `queries` sees.
+    Range trimmed(Range keys, Range queries) const {
+        while (!keys.empty() && !is_seen(keys.first, queries)) keys.first++;
+        while (!keys.empty() && !is_seen(keys.stop - 1, queries)) keys.stop--;
+        return keys;
+    }
+
+    Index runs = 0;
+
+  private:
+    bool is_seen(Index key, Range queries) const {
+        for (Index run = 0; run < runs; run++) {
+            if (!(readers(key, run) & queries).empty()) return true;
+        }
+        return false;
+    }
+
+    Index keys_ = 0;
+    const std::int32_t *first_ = nullptr, *stop_ = nullptr;
+};
+
+// The keys of a tile that a panel of queries works on.
+struct Seen {
+    Range keys;
+    bool by_all = false;  // then no score needs hiding
+};
+
+// Which queries see any key of a tile, and which see all. Most panels need no look at single keys.
+class Readers {
+  public:
+    Readers() = default;
+    Readers(const Mask& mask, Range keys) : keys_(keys) {
+        for (Index run = 0; run < mask.runs; run++) {
+            of_all_[run] = mask.readers(keys.first, run);
+            for (Index key = keys.first; key < keys.stop; key++) {
+                of_any_[run] = of_any_[run] | mask.readers(key, run);
+                of_all_[run] = of_all_[run] & mask.readers(key, run);
+            }
         }
     }
 
+    Seen seen_by(const Mask& mask, Range queries) const {
+        bool any = false;
+        for (Index run = 0; run < mask.runs; run++) {
+            if (of_all_[run].holds(queries)) return {keys_, true};
+            any |= !(of_any_[run] & queries).empty();
+        }
+        return {any ? mask.trimmed(keys_, queries) : Range{}};
+    }
+
+  private:
+    Range keys_, of_any_[kMostRuns], of_all_[kMostRuns];
+};
+
+// A tile of one head's queries, and what each of its panels sees of each tile of a slab.
+struct QueryTile {
+    Range queries;
+    Mask mask;
+    Seen seen[kSlabTiles][kPanels];
+
     Index panels() const { return ceil_div(queries.size(), kPanel); }
-    bool sees_any(Index i) const { return first[i] < stop[i]; }
+    Range panel(Index number) const {
+        return Range{queries.first + number * kPanel, queries.first + (number + 1) * kPanel} & queries;
+    }
+    Range seen_by_any(Index slot) const {
+        Range keys;
+        for (Index number = 0; number < panels(); number++) keys = keys | seen[slot][number].keys;
+        return keys;
+    }
 };
 
 // A query tile's rows, transposed: [panel, dim, kPanel].
@@ -114,11 +173,13 @@ class Panels {
 // Rows of keys, values or their gradients, for the key tiles of one slab.
 class SlabRows {
   public:
-    explicit SlabRows(const Attention& block)
-        : pitch_(pitch_for(block.dim)), data_(std::min(kSlabTiles * kKeyTile, block.keys) * pitch_) {}
+    SlabRows(const Attention& block, Index dim)
+        : pitch_(pitch_for(dim)), data_(std::min(kSlabTiles * kKeyTile, block.keys) * pitch_) {}
 
     // The rows from `key` on, which lies in the slab's tile `slot`.
     Matrix from(Index slot, Index key) const { return {data_ + (slot * kKeyTile + key % kKeyTile) * pitch_, pitch_}; }
+
+    void clear(Index slot, Range keys) const { std::fill_n(from(slot, keys.first)[0], keys.size() * pitch_, 0.f); }
 
   private:
     Index pitch_;
@@ -131,45 +192,64 @@ struct Slab {
     Range tiles[kSlabTiles];
     Index count = 0;
 
-    explicit Slab(const Attention& block) : k(block), v(block) {}
-
-    Range keys() const { return {tiles[0].first, tiles[count - 1].stop}; }
+    explicit Slab(const Attention& block) : k(block, block.dim), v(block, block.value_dim) {}
 
     // Packs each slab of the share's visible keys in turn, and calls work() on it.
     template <class Work>
     void for_each(const Attention& block, const Share& share, Work work) {
-        Range seen;
-        for (Index tile = share.first_query_tile; tile * kQueryTile < block.queries; tile += share.query_stride) {
-            seen = seen | QueryTile(block, share.row, tile).seen;
-        }
-        for (Index tile = share.first_key_tile; tile * kKeyTile < seen.stop;) {
-            for (count = 0; count < kSlabTiles && tile * kKeyTile < seen.stop; tile += share.key_stride) {
-                tiles[count] = Range{tile * kKeyTile, (tile + 1) * kKeyTile} & seen;
+        const Range heads = block.mask_heads > 1 ? heads_of(block, share) : Range{0, 1};
+        for (Index tile = share.first_key_tile; tile * kKeyTile < block.keys;) {
+            for (count = 0; count < kSlabTiles && tile * kKeyTile < block.keys; tile += share.key_stride) {
+                const Range keys{tile * kKeyTile, std::min((tile + 1) * kKeyTile, block.keys)};
+                tiles[count] = {};
+                for (Index head = heads.first; head < heads.stop; head++) {
+                    tiles[count] = tiles[count] | Mask(block, share.row, head).trimmed(keys, {0, block.queries});
+                }
                 if (!tiles[count].empty()) pack(block, share, count++);
             }
             if (count) work();
         }
     }
 
-    // Calls work(queries, head) for each of the share's query tiles that can see this slab.
+    // Calls work(queries, head) for each of the share's query tiles that sees any key of this slab.
     template <class Work>
     void for_each_reader(const Attention& block, const Share& share, Work work) const {
-        for (Index tile = share.first_query_tile; tile * kQueryTile < block.queries; tile += share.query_stride) {
-            const QueryTile queries(block, share.row, tile);
-            if ((queries.seen & keys()).empty()) continue;
-            const Index stop = block.first_head_of(share.kv_head + 1);
-            for (Index head = block.first_head_of(share.kv_head); head < stop; head++) work(queries, head);
+        const Range heads = heads_of(block, share);
+        Readers readers[kSlabTiles];
+        QueryTile tile;
+        for (Index head = heads.first; head < heads.stop; head++) {
+            if (head == heads.first || block.mask_heads > 1) {
+                tile.mask = Mask(block, share.row, head);
+                for (Index slot = 0; slot < count; slot++) readers[slot] = Readers(tile.mask, tiles[slot]);
+            }
+            for (Index number = share.first_query_tile; number * kQueryTile < block.queries;
+                 number += share.query_stride) {
+                tile.queries = {number * kQueryTile, std::min(block.queries, (number + 1) * kQueryTile)};
+                bool sees_any = false;
+                for (Index slot = 0; slot < count; slot++) {
+                    for (Index panel = 0; panel < tile.panels(); panel++) {
+                        tile.seen[slot][panel] = readers[slot].seen_by(tile.mask, tile.panel(panel));
+                        sees_any |= !tile.seen[slot][panel].keys.empty();
+                    }
+                }
+                if (sees_any) work(tile, head);
+            }
         }
     }
 
   private:
+    static Range heads_of(const Attention& block, const Share& share) {
+        return {block.first_head_of(share.kv_head), block.first_head_of(share.kv_head + 1)};
+    }
+
     void pack(const Attention& block, const Share& share, Index slot) {
         for (Index key = tiles[slot].first; key < tiles[slot].stop; key++) {
-            const Index ahead = block.key_offset(share.row, std::min(key + kRowsAhead, block.keys - 1), share.kv_head);
-            block.k.prefetch(ahead, block.dim);
-            block.v.prefetch(ahead, block.dim);
-            block.k.read(block.key_offset(share.row, key, share.kv_head), block.dim, k.from(slot, key)[0]);
-            block.v.read(block.key_offset(share.row, key, share.kv_head), block.dim, v.from(slot, key)[0]);
+            const Index at = block.key_row(share.row, key, share.kv_head);
+            const Index ahead = block.key_row(share.row, std::min(key + kRowsAhead, block.keys - 1), share.kv_head);
+            block.k.prefetch(ahead * block.dim, block.dim);
+            block.v.prefetch(ahead * block.value_dim, block.value_dim);
+            block.k.read(at * block.dim, block.dim, k.from(slot, key)[0]);
+            block.v.read(at * block.value_dim, block.value_dim, v.from(slot, key)[0]);
         }
     }
 };

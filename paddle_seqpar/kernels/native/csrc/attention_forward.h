@@ -6,7 +6,12 @@
 class ForwardWorker {
   public:
     explicit ForwardWorker(const Attention& block)
-        : block_(block), slab_(block), scores_(block), dropout_(block), out_(block.dim), weights_(kKeyTile * kPanel) {}
+        : block_(block),
+          slab_(block),
+          scores_(block),
+          dropout_(block),
+          out_(block.value_dim),
+          weights_(kKeyTile * kPanel) {}
 
     void run(const Share& share) {
         slab_.for_each(block_, share, [&] {
@@ -14,8 +19,7 @@ class ForwardWorker {
                 read_state(share.row, tile, head);
                 for (Index slot = 0; slot < slab_.count; slot++) {
                     for (Index panel = 0; panel < tile.panels(); panel++) {
-                        const Range keys = slab_.tiles[slot] & tile.seen_by_any[panel];
-                        if (!keys.empty()) attend(panel, slot, keys);
+                        if (!tile.seen[slot][panel].keys.empty()) attend(panel, slot, tile.seen[slot][panel]);
                     }
                 }
                 write_state(share.row, tile, head);
@@ -32,26 +36,27 @@ class ForwardWorker {
         std::fill_n(peak_, kQueryTile, kLowest);
         std::fill_n(total_, kQueryTile, 0.f);
         for (Index i = 0; i < tile.queries.size(); i++) {
-            const Index query = tile.queries.first + i, offset = block_.query_offset(row, query, head);
-            const Index ahead = block_.query_offset(row, std::min(query + kRowsAhead, block_.queries - 1), head);
-            block_.q.prefetch(ahead, block_.dim);
-            prefetch(block_.out + ahead, block_.dim);
+            const Index query = tile.queries.first + i, at = block_.query_row(row, query, head);
+            const Index ahead = block_.query_row(row, std::min(query + kRowsAhead, block_.queries - 1), head);
+            block_.q.prefetch(ahead * block_.dim, block_.dim);
+            prefetch(block_.out + ahead * block_.value_dim, block_.value_dim);
             float q[kMaxDim];
-            block_.q.read(offset, block_.dim, q);
+            block_.q.read(at * block_.dim, block_.dim, q);
             scores_.put_query(i, q);
-            out_.put(i, block_.out + offset);
+            out_.put(i, block_.out + at * block_.value_dim);
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) peak_[i] = lse / kLn2, total_[i] = 1;
         }
     }
 
-    void attend(Index panel, Index slot, Range keys) {
+    void attend(Index panel, Index slot, Seen seen) {
+        const Range keys = seen.keys;
         const Matrix weights{weights_, kPanel};
-        scores_.compute(panel, keys, slab_.k.from(slot, keys.first), weights);
+        scores_.compute(panel, seen, slab_.k.from(slot, keys.first), weights);
         soften(panel, keys.size());
         if (dropout_.active()) drop(panel, keys);
         const Matrix v = slab_.v.from(slot, keys.first);
-        multiply<Left::kTransposed>(v, weights, out_[panel], block_.dim, kPanel, keys.size(), Result::kAdd);
+        multiply<Left::kTransposed>(v, weights, out_[panel], block_.value_dim, kPanel, keys.size(), Result::kAdd);
     }
 
     // Turns scores into weights relative to the new peak, and rescales what was summed under the old one.
@@ -76,7 +81,7 @@ class ForwardWorker {
             store(peak, new_peak);
             store(total, load(total) * shrink + sum);
             if (sum_lanes(1.f - shrink) == 0) continue;  // peaks soon stop rising
-            for (Index d = 0, dim = block_.dim; d < dim; d++) store(out[d] + i, load(out[d] + i) * shrink);
+            for (Index d = 0, dim = block_.value_dim; d < dim; d++) store(out[d] + i, load(out[d] + i) * shrink);
         }
     }
 
@@ -91,11 +96,11 @@ class ForwardWorker {
 
     void write_state(Index row, const QueryTile& tile, Index head) const {
         for (Index i = 0; i < tile.queries.size(); i++) {
-            if (!tile.sees_any(i) || total_[i] == 0) continue;
+            if (total_[i] == 0) continue;
             const Index query = tile.queries.first + i;
-            float* out = block_.out + block_.query_offset(row, query, head);
+            float* out = block_.out + block_.query_row(row, query, head) * block_.value_dim;
             const float *sums = &out_.at(i, 0), share = 1 / total_[i];
-            for (Index d = 0; d < block_.dim; d++) out[d] = sums[d * kPanel] * share;
+            for (Index d = 0; d < block_.value_dim; d++) out[d] = sums[d * kPanel] * share;
             block_.lse[block_.lse_offset(row, query, head)] = peak_[i] * kLn2 + std::log(total_[i]);
         }
     }

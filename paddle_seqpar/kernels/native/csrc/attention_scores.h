@@ -74,12 +74,11 @@ class Scores {
     void put_query(Index query, const float* row) { q_.put(query, row, block_.scale * kLog2E); }
 
     // to[key - keys.first][query of the panel]; -inf where the query does not see the key. `k` starts at keys.first.
-    void compute(Index panel, Range keys, Matrix k, Matrix to) const {
+    void compute(Index panel, Seen seen, Matrix k, Matrix to) const {
+        const Range keys = seen.keys;
         multiply<Left::kPlain>(k, q_[panel], to, keys.size(), kPanel, block_.dim, Result::kSet);
         if (block_.bias) add_bias(panel, keys, to);
-        const Range clear = tile_->seen_by_all[panel] & keys;
-        hide(panel, clear.empty() ? keys : Range{keys.first, clear.first}, to);
-        if (!clear.empty()) hide(panel, {clear.stop, keys.stop}, to.from(clear.stop - keys.first));
+        if (!seen.by_all) hide(tile_->panel(panel), keys, to);
     }
 
   private:
@@ -93,13 +92,23 @@ class Scores {
         }
     }
 
-    void hide(Index panel, Range keys, Matrix to) const {
-        for (Index i = 0; i < kPanel; i += kLanes) {
-            const Ints first = load<Ints>(tile_->first + panel * kPanel + i);
-            const Ints stop = load<Ints>(tile_->stop + panel * kPanel + i);
-            for (std::int32_t key = keys.first; key < keys.stop; key++) {
-                float* at = to[key - keys.first] + i;
-                store(at, ((key >= first) & (key < stop)) ? load(at) : splat(-kInfinity));
+    void hide(Range queries, Range keys, Matrix to) const {
+        const Mask& mask = tile_->mask;
+        Ints first_lanes;
+        for (Index lane = 0; lane < kLanes; lane++) first_lanes[lane] = queries.first + lane;
+        for (Index key = keys.first; key < keys.stop; key++) {
+            if (mask.readers(key, 0).holds(queries)) continue;
+            Ints shown[kTileVectors] = {};
+            for (Index run = 0; run < mask.runs; run++) {
+                const std::int32_t first = mask.readers(key, run).first, stop = mask.readers(key, run).stop;
+                UNROLL for (int i = 0; i < kTileVectors; i++) {
+                    const Ints lanes = first_lanes + i * LANES;
+                    shown[i] |= (lanes >= first) & (lanes < stop);
+                }
+            }
+            UNROLL for (int i = 0; i < kTileVectors; i++) {
+                float* at = to[key - keys.first] + i * kLanes;
+                store(at, shown[i] ? load(at) : splat(-kInfinity));
             }
         }
     }

@@ -32,7 +32,7 @@ OPERATION(seqpar_row_logsumexp, Softmax, row_logsumexp)
 OPERATION(seqpar_softmax_grad, Softmax, softmax_grad)
 
 // Raise this and INTERFACE_VERSION in library.py with every change to an operation's arguments.
-EXPORT int seqpar_interface_version() { return 1; }
+EXPORT int seqpar_interface_version() { return 2; }
 
 // How many of generic, avx2 and avx512 this processor and its operating system can run.
 EXPORT int seqpar_processor_level() {
