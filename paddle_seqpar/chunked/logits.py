@@ -13,7 +13,19 @@ from .. import distributed
 from ..context_parallel.stage import Stage
 from ..distributed import Group
 from ..distributed.param_group import add_gradient
-from ..kernels import accumulator_dtype, add, add_matmul, autocast_dtype, cast, concat, matmul, narrow, precise, widen
+from ..kernels import (
+    accumulator_dtype,
+    add,
+    add_matmul,
+    autocast_dtype,
+    cast,
+    concat,
+    narrow,
+    operand,
+    precise,
+    product,
+    widen,
+)
 from ..offload import ChunkedTensor, Store
 from ..planning.order import cut_into
 from ..sequence_parallel.vocab import entropies_grad, logits_grad, token_entropies, token_losses
@@ -88,7 +100,8 @@ class CrossEntropy(Stage):
 
     def _sweep(self, factors: list[Tensor]) -> list[Tensor]:
         """Each token's weighted outputs. Given `factors` for each, also the gradients of their sum times those."""
-        weight, outputs = widen(cast(self._vocabulary.weight, self._dtype)), []
+        weight, outputs = cast(self._vocabulary.weight, self._dtype), []
+        weight = operand(weight, weight)
         if factors:
             self._sums = [None if x.stop_gradient else _zeros_like(x) for x in self._parameters]
         for chunk, span in enumerate(self._hidden.spans(0)):
@@ -109,7 +122,7 @@ class CrossEntropy(Stage):
         """The outputs of these tokens, and x's gradient if it is wanted. Adds to the weight's and the bias's."""
         vocabulary, (shards, _), labels = self._vocabulary, labels.shape, cast(labels, paddle.int64).reshape([-1])
         x = cast(distributed.all_gather(x, vocabulary.group) if shards > 1 else x, weight.dtype)
-        logits = matmul(x, weight, transpose_b=vocabulary.transposed)
+        logits = product(x, weight, transpose_b=vocabulary.transposed)
         logits = logits if vocabulary.bias is None else add(logits, vocabulary.bias)
         split = vocabulary.size, vocabulary.group
         if vocabulary.temperature != 1:
@@ -121,17 +134,18 @@ class CrossEntropy(Stage):
             return values, None
         of_entropy = entropies_grad(logits, lse, values[1], factors[1], *split) if self._entropy else None
         dlogits = logits_grad(logits, labels, lse, factors[0], *split)
-        dlogits = cast(dlogits if of_entropy is None else add(of_entropy, dlogits), x.dtype)
+        dlogits = dlogits if of_entropy is None else add(of_entropy, dlogits)
         del logits, of_entropy
+        dweight, dbias = [*self._sums, None][:2]
+        if dbias is not None:
+            dbias.add_(dlogits.sum(0, dtype=dbias.dtype))
+        dlogits = cast(dlogits, x.dtype)
         summing = None
         if self._hidden.grad is not None:
             start = distributed.start_reduce_scatter if shards > 1 else distributed.start_all_reduce
-            summing = start(matmul(dlogits, weight, transpose_b=not vocabulary.transposed), vocabulary.group)
-        dweight, dbias = [*self._sums, None][:2]
+            summing = start(product(dlogits, weight, transpose_b=not vocabulary.transposed), vocabulary.group)
         if dweight is not None:
             add_matmul(dweight, *((dlogits, x) if vocabulary.transposed else (x, dlogits)), transpose_a=True)
-        if dbias is not None:
-            dbias.add_(dlogits.sum(0, dtype=dbias.dtype))
         return values, summing and summing.wait()
 
 

@@ -40,6 +40,7 @@ class AttentionInput:
     before: ChunkFunction | None = None
     after: ChunkFunction | None = None
     residuals: Sequence[Input] = ()
+    unread: Sequence[Any] = ()  # as in TokenWise
 
 
 class FPDT(Stage):
@@ -63,8 +64,8 @@ class FPDT(Stage):
         self.options, self._on_device, self.saves_outputs = options, on_device, self.differentiable
         self.layouts = [sequence.layout for sequence in sequences]
         self.schedule = schedule_of(self.layouts, options.masks)
-        self.before = [TokenWise(self, f"before {n}", s.before, s.inputs) for n, s in enumerate(sequences)]
-        self.after = [TokenWise(self, f"after {n}", s.after, s.residuals) for n, s in enumerate(sequences)]
+        self.before = [TokenWise(self, f"before {n}", s.before, s.inputs, s.unread) for n, s in enumerate(sequences)]
+        self.after = [TokenWise(self, f"after {n}", s.after, s.residuals, s.unread) for n, s in enumerate(sequences)]
         self.exchange = [HeadExchange(each, options.heads, options.head_dim, options.batch) for each in self.layouts]
         self.attention = PairAttention(options, self.layouts, self.exchange[0].own_heads)
         # By tile, for this rank's heads; `out` alone is by chunk, for this rank's tokens.

@@ -23,6 +23,7 @@ from ..errors import UsageError
 from ..kernels import cast, without_amp
 from ..offload import ChunkedTensor, DeviceStore, Store
 from ..planning.masks import Span
+from ..sequence_parallel.linear_ops import outputs_unread
 from .closures import computed_globals, layers_of, may_hide_parameters, refusing_gradients
 from .rng import ForwardState
 
@@ -112,10 +113,20 @@ class Stage(ABC):
 
 
 class TokenWise:
-    """A stage's `function(chunk, *given, *chunks of inputs)`, which treats each token alone; None passes them on."""
+    """A stage's `function(chunk, *given, *chunks of inputs)`, which treats each token alone; None passes them on.
 
-    def __init__(self, stage: Stage, name: str, function: ChunkFunction | None, inputs: Sequence[Input]) -> None:
-        self._name, self._function = name, function
+    Backward does not need the outputs of the `unread` linears, so it does not compute them again.
+    """
+
+    def __init__(
+        self,
+        stage: Stage,
+        name: str,
+        function: ChunkFunction | None,
+        inputs: Sequence[Input],
+        unread: Sequence[Any] = (),
+    ) -> None:
+        self._name, self._function, self._unread = name, function, unread
         self._inputs = [stage.read(x) if isinstance(x, ChunkedTensor) else x for x in inputs]
         # Not the stage itself: a cycle would keep its chunks in the store until the collector runs.
         self._params, self._state, self._keeps_graphs = stage.params, stage.state, stage.keeps_graphs
@@ -137,7 +148,8 @@ class TokenWise:
         """Add to the gradients of the inputs and parameters, and return those of the `given` tensors."""
         if self._function is not None:
             if chunk not in self._graphs:
-                self._trace(chunk, self._leaves(chunk, given, last_use=True))
+                with outputs_unread(self._unread):
+                    self._trace(chunk, self._leaves(chunk, given, last_use=True))
             grads = self._run_graph(*self._graphs.pop(chunk), grads)
         count = len(grads) - len(self._inputs)
         for x, grad in zip(self._inputs, grads[count:]):

@@ -18,7 +18,7 @@ from .device import (
     widen,
 )
 from .interface import AttentionKernel, ChunkPair, Gradients, SoftmaxState
-from .matmuls import add_matmul, fused_linear_supported, linear, matmul
+from .matmuls import add_matmul, fused_linear_supported, linear, matmul, operand, product
 from .norms import layer_norm, rms_norm
 from .rotation import rotate
 from .softmax import row_logsumexp, softmax_grad
@@ -53,10 +53,12 @@ __all__ = [
     "linear",
     "matmul",
     "narrow",
+    "operand",
     "packed",
     "pad_to",
     "peak_memory_bytes",
     "precise",
+    "product",
     "relative_error",
     "resized",
     "rms_norm",

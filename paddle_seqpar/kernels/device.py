@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import math
 import os
 import resource
 import sys
 from collections import Counter
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
+from paddle.autograd import PyLayer
 
 from ..compat.runtime import registered_ops
+from . import onednn
 
 # A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
 ALIGNMENT_BYTES = 16
 HALF_DTYPES = (paddle.float16, paddle.bfloat16)
 KERNEL_VARIABLE = "PADDLE_SEQPAR_KERNEL"
+_LARGE_CAST = 2**16  # elements, from which oneDNN repays its set-up
 
 
 def device_kind() -> str:
@@ -87,12 +92,31 @@ def accumulator_dtype(x: Tensor) -> paddle.dtype:
 
 def cast(x: Tensor, dtype: paddle.dtype) -> Tensor:
     """x in `dtype`; x itself, not a copy, if it already is."""
-    return x if x.dtype == dtype else x.astype(dtype)
+    if x.dtype == dtype:
+        return x
+    is_slow = {x.dtype, dtype} == {paddle.float32, paddle.bfloat16} and math.prod(x.shape) >= _LARGE_CAST
+    return _Cast.apply(x, dtype) if is_slow and x.place.is_cpu_place() and multiplies_bfloat16() else x.astype(dtype)
+
+
+class _Cast(PyLayer):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: paddle.dtype) -> Tensor:
+        ctx.source_dtype = x.dtype
+        return onednn.convert(x, dtype) if x.is_contiguous() else x.astype(dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return cast(grad, ctx.source_dtype)
+
+
+def multiplies_bfloat16() -> bool:
+    """Whether this is a CPU with instructions for bfloat16, and they may be used."""
+    return fast_paths_apply() and onednn.has_bfloat16()
 
 
 def widen(x: Tensor) -> Tensor:
     """x in the dtype that the device computes in: half precision becomes float32 on a CPU. Differentiable."""
-    return x.astype(paddle.float32) if x.dtype in HALF_DTYPES and device_kind() == "cpu" else x
+    return cast(x, paddle.float32) if x.dtype in HALF_DTYPES and device_kind() == "cpu" else x
 
 
 def precise(x: Tensor) -> Tensor:

@@ -7,12 +7,70 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from ..compat.runtime import without_amp
-from .device import HALF_DTYPES, cast, fast_paths_apply, has_cuda_op, numpy_view, widen
+from . import onednn
+from .copies import packed
+from .device import (
+    HALF_DTYPES,
+    cast,
+    device_kind,
+    fast_paths_apply,
+    has_cuda_op,
+    multiplies_bfloat16,
+    numpy_view,
+    widen,
+)
+
+
+def operand(x: Tensor, weight: Tensor) -> Tensor:
+    """x in the dtype in which this device multiplies by the weight. Convert once what goes into several products."""
+    if weight.dtype == paddle.bfloat16 and x.dtype in (weight.dtype, paddle.float32) and multiplies_bfloat16():
+        return cast(x, weight.dtype)
+    return widen(x)
 
 
 def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """a `[..., k]` (or `[k, m]`, transposed) times b `[k, n]` (or `[n, k]`, transposed), in a's dtype."""
-    return cast(_product(a, b, transpose_a, transpose_b), a.dtype)
+    """`product`, in a's dtype."""
+    return cast(product(a, b, transpose_a, transpose_b), a.dtype)
+
+
+def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """a `[..., k]` (or `[k, m]`, transposed) times b `[k, n]` (or `[n, k]`). A CPU gives float32 for half precision."""
+    a, b = _operands(a, b)
+    if not _leaves_paddle(a, b, transpose_a, transpose_b):
+        return paddle.matmul(widen(a), widen(b), transpose_a, transpose_b)
+    out = paddle.empty(
+        [*(a.shape[1:] if transpose_a else a.shape[:-1]), b.shape[0 if transpose_b else 1]], paddle.float32
+    )
+    if onednn.available():
+        onednn.gemm(packed(a), packed(b), transpose_a, transpose_b, out, adds=False)
+        return out
+    left, right = numpy_view(a).T if transpose_a else numpy_view(a), numpy_view(b).T if transpose_b else numpy_view(b)
+    with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
+        np.matmul(left.reshape(-1, left.shape[-1]), right, out=numpy_view(out).reshape(-1, right.shape[1]))
+    return out
+
+
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> None:
+    """Add the product of a and b into the float32 `total`."""
+    if not a.size:
+        return
+    a, b = _operands(a, b)
+    shape = [*(a.shape[1:] if transpose_a else a.shape[:-1]), b.shape[0 if transpose_b else 1]]
+    in_place = total.dtype == paddle.float32 and total.is_contiguous() and list(total.shape) == shape
+    with without_amp():
+        if in_place and _leaves_paddle(a, b, transpose_a, transpose_b) and onednn.available():
+            onednn.gemm(packed(a), packed(b), transpose_a, transpose_b, total, adds=True)
+        elif (
+            in_place
+            and (transpose_a, transpose_b) == (True, False)
+            and a.dtype in HALF_DTYPES
+            and has_cuda_op("fused_linear_param_grad_add")
+        ):
+            result = _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
+            if result.data_ptr() != total.data_ptr():
+                paddle.assign(result, total)
+        else:
+            total.add_(cast(product(a, b, transpose_a, transpose_b), total.dtype))
 
 
 def fused_linear_supported() -> bool:
@@ -26,49 +84,23 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fused: bool = 
         return matmul(x, weight)
     if fused and x.size and x.dtype == weight.dtype == bias.dtype and fused_linear_supported():
         return cast(_C_ops.fused_gemm_epilogue(x, weight, bias, False, False, "none")[0], x.dtype)
-    product = _product(x, weight)
-    return cast(product + cast(bias, product.dtype), x.dtype)
+    out = product(x, weight)
+    return cast(out + cast(bias, out.dtype), x.dtype)
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> None:
-    """Add the product of a and b into the float32 `total`."""
-    if not a.size:
-        return
-    with without_amp():
-        fits_fused_op = transpose_a and not transpose_b and a.dtype == b.dtype and a.dtype in HALF_DTYPES
-        if fits_fused_op and total.dtype == paddle.float32 and has_cuda_op("fused_linear_param_grad_add"):
-            result = _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
-            if result.data_ptr() != total.data_ptr():
-                paddle.assign(result, total)
-        else:
-            total.add_(cast(_product(a, b, transpose_a, transpose_b), total.dtype))
+def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in one dtype. If b, the weight, is bfloat16, then so is a where that is faster."""
+    a = operand(a, b)
+    if a.dtype == b.dtype and (a.dtype not in HALF_DTYPES or device_kind() != "cpu" or operand(b, b) is b):
+        return a, b
+    dtype = paddle.float64 if paddle.float64 in (a.dtype, b.dtype) else paddle.float32
+    return cast(a, dtype), cast(b, dtype)
 
 
-def _product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    """The product in the dtype that it was computed in."""
-    a, b = widen(a), widen(b)
-    if a.dtype != b.dtype:
-        dtype = paddle.float64 if paddle.float64 in (a.dtype, b.dtype) else paddle.float32
-        a, b = cast(a, dtype), cast(b, dtype)
-    if _blas_takes(a, b, transpose_a):
-        return _blas_product(a, b, transpose_a, transpose_b)
-    return paddle.matmul(a, b, transpose_a, transpose_b)
-
-
-def _blas_takes(a: Tensor, b: Tensor, transpose_a: bool) -> bool:
-    """Whether `_blas_product` can stand in for `paddle.matmul`."""
+def _leaves_paddle(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> bool:
+    """Paddle's MKL takes AMD processors for old ones. Shapes that do not fit are left to Paddle, for its error."""
     differentiated = paddle.is_grad_enabled() and not (a.stop_gradient and b.stop_gradient)
-    plain_shapes = b.ndim == 2 and (a.ndim == 2 or not transpose_a)
-    return plain_shapes and not differentiated and fast_paths_apply(a, b)
-
-
-def _blas_product(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> Tensor:
-    """a `[..., k]` (or `[k, m]`) times b `[k, n]` (or `[n, k]`) by numpy, on the tensors' own memory.
-
-    The MKL in Paddle's wheel takes AMD processors for old ones, and runs at under a third of this speed on them.
-    """
-    left, right = numpy_view(a).T if transpose_a else numpy_view(a), numpy_view(b).T if transpose_b else numpy_view(b)
-    product = paddle.empty([*left.shape[:-1], right.shape[1]], paddle.float32)
-    with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
-        np.matmul(left.reshape(-1, left.shape[-1]), right, out=numpy_view(product).reshape(-1, right.shape[1]))
-    return product
+    plain_shapes = b.ndim == 2 and a.ndim >= 2 and (a.ndim == 2 or not transpose_a) and a.size > 0 and b.size > 0
+    plain_shapes = plain_shapes and a.shape[0 if transpose_a else -1] == b.shape[int(transpose_b)]
+    on_host = a.dtype != paddle.float64 and a.place.is_cpu_place() and b.place.is_cpu_place()
+    return plain_shapes and not differentiated and on_host and fast_paths_apply()

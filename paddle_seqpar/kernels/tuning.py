@@ -6,6 +6,7 @@ import logging
 import os
 from pathlib import Path
 
+from ..compat import onednn
 from ..compat.allocator import cache_large_blocks
 from .device import device_kind, fast_paths_apply
 from .native import library
@@ -24,6 +25,7 @@ def tune_process() -> None:
     if not fast_paths_apply():
         return
     kernels = [library.choose()[1].functions] if library.available() else []
+    kernels += [onednn.library()] if onednn.library() else []
     if not cache_large_blocks(library.path_of("block_cache"), kernels):
         logger.debug("Tensor memory is left to the system's allocator")
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from paddle import Tensor, nn
 
+from ..compat.tensors import has_forward_hooks
 from ..config.architecture import Architecture
 from ..context_parallel.attend import attend
 from ..context_parallel.fpdt import AttentionInput
@@ -17,8 +18,11 @@ from ..distributed import Group
 from ..kernels import cast, widen
 from ..offload import ChunkedTensor, Store
 from ..planning.masks import Mask
+from ..sequence_parallel.linear import ColumnLinear, ReplicatedLinear, RowSequenceParallelLinear
 from .batch import ShardedBatch
 from .layers import UNSET, FeedForward, Norm, dropout
+
+_OWN_LAYERS = (Norm, FeedForward, HeadProjections, ColumnLinear, ReplicatedLinear, RowSequenceParallelLinear)
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class Block(nn.Layer):
             before=lambda chunk, x: self.before_attention(x, batch.positions[chunk]),
             after=lambda _, attended, x: [self.after_attention(attended, x)],
             residuals=[hidden],
+            unread=self.unread_linears(),
         )
         causal = self.architecture.is_causal(self.index)
         mask = Mask(causal, self.window, batch.documents, batch.documents, row_indices=batch.row_indices)
@@ -86,6 +91,14 @@ class Block(nn.Layer):
     def self_attention_layers(self) -> list[nn.Layer]:
         """Those that `before_attention` and `after_attention` call."""
         return [self]
+
+    def unread_linears(self) -> list[nn.Layer]:
+        """Those whose outputs are only rotated or added. A hook or a wrapper could do more with them."""
+        layers = self.sublayers()
+        if any(has_forward_hooks(x) or "forward" in vars(x) or type(x) not in _OWN_LAYERS for x in layers):
+            return []
+        qkv = [] if self.architecture.qk_norm else [getattr(self.attention, f"{role}_proj") for role in "qkv"]
+        return qkv if self.architecture.post_norm else [*qkv, self.mlp.down_proj]
 
     def run_attention(
         self,

@@ -157,7 +157,8 @@ class Run:
         )
         predicted = 1 if self.model.causal else 0 if self.model.num_labels else self.config.mlm_probability
         sequences = micro_batches * self.config.per_device_train_batch_size
-        again = self.layers * (2 * before + after) + cross * 7 / 4  # q, k and v are made twice, and the rest once
+        down = self.model.intermediate_size * self.model.hidden_size * (not self.model.post_norm)  # never made again
+        again = self.layers * (before * (1 + self.model.qk_norm) + after - down) + cross * 7 / 4
         return {
             "matmuls": 6.0 * tokens * (self.layers * (before + after) + cross + predicted * head),
             "attention": 14.0 * sequences * pairs * self.attended_widths[0],

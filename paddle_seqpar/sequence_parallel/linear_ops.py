@@ -1,5 +1,8 @@
 """The arithmetic of the column and row linears. s is the sequence length and n the group's size."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +16,18 @@ from ..distributed.param_group import gradient_sum
 from ..errors import UsageError
 from ..kernels import add, autocast_dtype, cast
 from .ops import AllGatherOp
+
+_unread: ContextVar[Sequence[Any]] = ContextVar("unread_linears", default=())
+
+
+@contextmanager
+def outputs_unread(linears: Sequence[Any]) -> Iterator[None]:
+    """While a graph is made again for backward: these layers give zeros, as no gradient depends on their outputs."""
+    token = _unread.set(linears)
+    try:
+        yield
+    finally:
+        _unread.reset(token)
 
 
 def column_linear(
@@ -62,6 +77,8 @@ class _ColumnLinear(PyLayer):
         ctx: Any, x: Tensor, weight: Tensor, bias: Any, group: Group, axis: int, fused: bool, shard: _Shard | None
     ) -> Tensor:
         x = _remember(ctx, x, weight, bias, group, axis, shard)
+        if _is_unread(weight):
+            return _zeros(x, weight, axis, x.shape[axis] * group.nranks)
         with kernels.without_amp():
             whole = distributed.all_gather(x, group, axis)
             return kernels.linear(whole, _operand(ctx, weight), _operand(ctx, bias), fused)
@@ -73,10 +90,11 @@ class _ColumnLinear(PyLayer):
         if weight_trains:
             gathering = (shard or _Shard(ctx.saved_tensor()[0], ctx.group, ctx.axis)).gathering
         with kernels.without_amp():
+            rounded = kernels.operand(dy, weight)
             if ctx.input_trains:
-                partial = kernels.matmul(dy, _operand(ctx, weight), transpose_b=True)
+                partial = cast(kernels.product(rounded, _operand(ctx, weight), transpose_b=True), dy.dtype)
                 summing = distributed.start_reduce_scatter(partial, ctx.group, ctx.axis)
-            dweight = weight_grad(gathering.wait(), dy, weight) if weight_trains else None
+            dweight = weight_grad(gathering.wait(), rounded, weight) if weight_trains else None
             dbias = _bias_grad(dy, bias) if bias_trains else None
         dx = cast(summing.wait(), ctx.input_dtype) if ctx.input_trains else None
         return (dx, dweight) if bias is None else (dx, dweight, dbias)
@@ -114,6 +132,8 @@ class _RowLinear(PyLayer):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, group: Group, axis: int, fused: bool
     ) -> Tensor:
         x = _remember(ctx, x, weight, bias, group, axis)
+        if _is_unread(weight):
+            return _zeros(x, weight, axis, x.shape[axis] // group.nranks)
         weight, bias = _operand(ctx, weight), _operand(ctx, bias)
         inside = fused or group.nranks == 1
         with kernels.without_amp():
@@ -129,9 +149,9 @@ class _RowLinear(PyLayer):
         dx = dweight = None
         with kernels.without_amp():
             dbias = _bias_grad(dy, bias) if bias_trains else None
-            whole = gather.wait() if gather else None
+            whole = kernels.operand(gather.wait(), weight) if gather else None
             if ctx.input_trains:
-                dx = cast(kernels.matmul(whole, _operand(ctx, weight), transpose_b=True), ctx.input_dtype)
+                dx = cast(kernels.product(whole, _operand(ctx, weight), transpose_b=True), ctx.input_dtype)
             if weight_trains:
                 dweight = weight_grad(ctx.saved_tensor()[0], whole, weight)
         return (dx, dweight) if bias is None else (dx, dweight, dbias)
@@ -162,6 +182,14 @@ def _remember(
     return x
 
 
+def _is_unread(weight: Tensor) -> bool:
+    return any(linear.weight is weight for linear in _unread.get())
+
+
+def _zeros(x: Tensor, weight: Tensor, axis: int, tokens: int) -> Tensor:
+    return paddle.zeros([*kernels.resized(x.shape, axis, tokens)[:-1], weight.shape[1]], x.dtype)
+
+
 def _operand(ctx: Any, x: Any) -> Any:
     return x if x is None or ctx.autocast is None else cast(x, ctx.autocast)
 
@@ -171,7 +199,7 @@ def weight_grad(x: Tensor, dy: Tensor, weight: Tensor) -> Tensor | None:
     x, dy = (each.reshape([-1, each.shape[-1]]) for each in (x, dy))
     total = gradient_sum(weight)
     if total is None:
-        return cast(kernels.matmul(kernels.widen(x), dy, transpose_a=True), weight.dtype)
+        return cast(kernels.product(x, dy, transpose_a=True), weight.dtype)
     kernels.add_matmul(total, x, dy, transpose_a=True)
     return None
 

@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 import paddle_seqpar as sp
-from paddle_seqpar import distributed
+from paddle_seqpar import distributed, kernels
 from paddle_seqpar.context_parallel import layout as layouts
 from paddle_seqpar.distributed import collectives
 from tests.ranks import on_ranks
@@ -113,3 +113,19 @@ def test_all_layers_of_a_batch_share_one_schedule():
         for edge in (5, 5, 6):
             attention(x, layout, document_ids=np.arange(11)[None] // edge)
         assert made.call_count == 3
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_recompute_makes_again_only_the_products_that_a_gradient_needs(hooked):
+    sp.init_fleet()
+    grads, products = [], []
+    for recompute in (False, True):
+        model = build(recompute=recompute, chunk_size=99)
+        for layer in linears(model).values() if hooked else ():
+            layer.register_forward_post_hook(lambda _, __, y: y.tanh())
+        with mock.patch.object(kernels, "linear", wraps=kernels.linear) as linear:
+            model(IDS, IDS).backward()
+        grads.append(whole_gradients(model))
+        products.append(linear.call_count / len(model.layers))
+    assert_gradients_close(grads[1], grads[0], 1e-5)
+    assert products == [7, 17 if hooked else 13]

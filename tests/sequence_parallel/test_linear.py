@@ -134,9 +134,9 @@ def test_column_keeps_only_its_shard_and_overlaps_backward():
 
     kernels = linear_ops.kernels
     with logged(distributed, "start_all_gather"), logged(distributed, "start_reduce_scatter"):  # noqa: SIM117
-        with logged(kernels, "matmul"), logged(linear_ops, "weight_grad"):
+        with logged(kernels, "product"), logged(linear_ops, "weight_grad"):
             y.sum().backward()
-    assert events.index("start_all_gather") < events.index("matmul") < events.index("end start_all_gather")
+    assert events.index("start_all_gather") < events.index("product") < events.index("end start_all_gather")
     assert events.index("start_reduce_scatter") < events.index("weight_grad") < events.index("end start_reduce_scatter")
 
 

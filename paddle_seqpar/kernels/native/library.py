@@ -12,6 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ...errors import UsageError
+from ..threads import thread_count
 
 INTERFACE_VERSION = 2
 INSTRUCTION_SET_VARIABLE = "PADDLE_SEQPAR_ISA"
@@ -53,14 +54,6 @@ class Library:
         """Run `operation` on `thread_count()` threads, without the GIL."""
         if self.functions[f"seqpar_{operation}"](ctypes.byref(arguments), ctypes.c_int64(thread_count())):
             raise MemoryError(f"no memory is left for the native {operation}; use a smaller chunk_size")
-
-
-def thread_count() -> int:
-    """OMP_NUM_THREADS (its outermost level), or else every core that this process may use."""
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    if asked.isdecimal() and int(asked) > 0:
-        return int(asked)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def path_of(name: str) -> Path:
