@@ -19,7 +19,7 @@ from .manifest import MANIFEST_NAME, check_files, read_manifest
 
 LOCK_NAME = ".lock"
 METRICS_NAME = "metrics.jsonl"
-TENSORBOARD_NAME = "tensorboard"
+_BOARD_LOGS = {"tensorboard": "events.out.tfevents.*", "visualdl": "vdlrecords.*.log"}
 _EARLIER_METRICS = ".metrics-of-earlier-run.jsonl"
 
 logger = logging.getLogger("paddle_seqpar")
@@ -154,10 +154,11 @@ def replace_outdated(outdated: list[Path], checkpoint: Path, delete: bool) -> No
             logger.warning(f"Moved {', '.join(path.name for path in outdated)} to {aside}, as this run replaces them")
 
 
-def delete_tensorboard_events(folder: Path) -> None:
-    with writing(f"clear {folder / TENSORBOARD_NAME}"):
-        for events in (folder / TENSORBOARD_NAME).glob("events.out.tfevents.*"):
-            events.unlink()
+def delete_board_logs(folder: Path) -> None:
+    for board, pattern in _BOARD_LOGS.items():
+        with writing(f"clear {folder / board}"):
+            for log in (folder / board).glob(pattern):
+                log.unlink()
 
 
 def unused_path(folder: Path, stem: str) -> Path:

@@ -22,7 +22,7 @@ def check_job(config: Config, split: Literal["train", "eval"], checkpoint: Path 
     open_samples(config, split, progress=show_tokenizing, report=False)
     if split == "train":
         data_fingerprint(config)
-    if split == "train" and (config.has_eval_data or config.eval_steps):
+    if split == "train" and config.evaluates_in_training:
         open_samples(config, "eval", progress=show_tokenizing, report=False)
 
 

@@ -70,7 +70,8 @@ Schedule = Annotated[Literal["linear", "cosine", "constant"], _synonyms(constant
 Sharding = Annotated[Literal["stage1", "stage2", "stage3"], LowerCase]
 Kernel = Annotated[Literal["auto", "cuda", "native", "portable"], LowerCase]
 Checkpoint = Annotated[str | None, BeforeValidator(_checkpoint)]
-Reporters = Annotated[tuple[Literal["tensorboard"], ...], BeforeValidator(_reporters)]
+Reporters = Annotated[tuple[Literal["tensorboard", "visualdl"], ...], BeforeValidator(_reporters)]
+Strategy = Annotated[Literal["steps", "epoch", "no"], _synonyms(false="no")]
 
 
 class ModelKeys(Settings):
@@ -156,11 +157,15 @@ class OutputKeys(Settings):
     output_dir: UserPath | None = key(None, "the folder for metrics.jsonl and checkpoints")
     overwrite_output_dir: bool = key(False, "start afresh in a folder that holds another run's checkpoints")
     logging_steps: Count = key(1, "steps between lines of metrics")
+    do_train: bool = key(True, "false makes `train` refuse this config")
+    evaluation_strategy: Strategy = key("steps", "when training evaluates: steps (by eval_steps), epoch or no")
+    save_strategy: Strategy = key("steps", "when it saves: steps (by save_steps), epoch, or no for only at the end")
     eval_steps: Limit = key(None, "steps between evaluations; unset: only at the end")
     save_steps: Limit = key(None, "steps between checkpoints; unset: only at the end")
     save_total_limit: Limit = key(None, "how many of the newest checkpoints to keep; unset: all")
     resume_from_checkpoint: Checkpoint = key(None, "a checkpoint's folder, or latest for the newest in output_dir")
-    report_to: Reporters = key((), "tensorboard, to write its event files under output_dir too")
+    report_to: Reporters = key((), "tensorboard, visualdl or both, to write their log files too")
+    logging_dir: UserPath | None = key(None, "the folder for those; unset: output_dir/tensorboard or /visualdl")
 
 
 KEY_GROUPS = (ModelKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)

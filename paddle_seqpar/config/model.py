@@ -11,6 +11,7 @@ from ..errors import UsageError
 from .families import FAMILIES, Family
 from .files import read_json
 from .hub import model_folder
+from .paddleformers import SAVED_FIELDS
 from .rope import merged_scaling, one_rope_spelling
 from .types import brief, canonical_keys, lower_case, unknown_keys, validate
 
@@ -54,7 +55,7 @@ def resolve_family(overrides: Mapping[str, Any], name_or_path: str | None) -> Fa
         own["rope_scaling"] = merged_scaling(inherited.get("rope_scaling"), own["rope_scaling"])
     inherited, own = _with_class_names(inherited), _with_class_names(own)
     fields, faults, unknown = {}, [], []
-    fixed, passing = _FIXED | family.fixed, {*_METADATA, *_UNUSED, *family.inert}
+    fixed, passing = _FIXED | family.fixed, {*_METADATA, *SAVED_FIELDS, *_UNUSED, *family.inert}
     for name, value in (inherited | own | {"model_type": model_type}).items():
         is_waived = value is None and (name in inherited or name in fixed or name == "rope_scaling")
         if name in family.model_fields:

@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ..errors import UsageError
 from .architecture import MAX_HEAD_DIM, Architecture
@@ -16,6 +16,7 @@ from .families import FAMILIES, Family
 from .files import read_yaml
 from .keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
 from .model import resolve_family, unused_fields
+from .paddleformers import translate_keys
 from .rope import scaled_range
 from .types import brief, canonical_keys, user_path, validate
 
@@ -26,6 +27,8 @@ BYTE_PAD_ID = 257
 class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
     """All the keys. Make one with `load_config`; each command `require`s the ones that it needs."""
 
+    keys_without_effect: dict[str, str] = Field(default={})  # PaddleFormers' keys that were given, with the reason
+
     @property
     def has_model(self) -> bool:
         return bool(self.model or self.model_name_or_path)
@@ -33,6 +36,11 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
     @property
     def has_eval_data(self) -> bool:
         return bool(self.eval_dataset_path or (self.split and self.split[1]))
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        asked = self.has_eval_data or self.eval_steps or self.evaluation_strategy == "epoch"
+        return bool(asked) and self.evaluation_strategy != "no"
 
     @property
     def architecture(self) -> Architecture:
@@ -70,7 +78,7 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
 
     def require(self, purpose: str, *keys: str) -> None:
         for name in keys:
-            if getattr(self, name) in (None, ()):
+            if getattr(self, name) in (None, (), False):
                 raise UsageError(f"{purpose} needs {name}; set it in the config or pass --{name}")
 
     def check_world_size(self, ranks: int) -> None:
@@ -112,10 +120,13 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
             "min_lr": (self.lr_scheduler_type == "constant", "lr_scheduler_type is constant"),
             "warmup_ratio": (self.warmup_steps, "warmup_steps is set"),
             "num_train_epochs": (self.max_steps, "max_steps is set"),
+            "eval_steps": (self.evaluation_strategy != "steps", f"evaluation_strategy is {self.evaluation_strategy}"),
+            "save_steps": (self.save_strategy != "steps", f"save_strategy is {self.save_strategy}"),
+            "logging_dir": (not self.report_to, "report_to is not set"),
         }
         changed = (name for name in conditions if getattr(self, name) != Config.model_fields[name].default)
         unused = {name: conditions[name][1] for name in changed if conditions[name][0]}
-        return unused | unused_fields(self.model, self._family())
+        return self.keys_without_effect | unused | unused_fields(self.model, self._family())
 
     def _degrees(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in LayoutKeys.model_fields if name.endswith("parallel_size")}
@@ -187,8 +198,10 @@ def load_config(source: ConfigSource, overrides: Mapping[str, Any] | None = None
         source = source.model_dump(exclude_unset=True)
     elif not isinstance(source, Mapping):
         source = read_yaml(user_path(source))
-    values = canonical_keys(source, ALIASES)
-    for name, value in canonical_keys(overrides or {}, ALIASES).items():
+    values, unused = translate_keys(canonical_keys(source, ALIASES))
+    changes, more = translate_keys(canonical_keys(overrides or {}, ALIASES))
+    changes |= {f"keys_without_effect.{name}": reason for name, reason in (unused | more).items()}
+    for name, value in changes.items():
         values = _with_value(values, name.split(".", 1 if name.startswith("lr_multipliers.") else 3), value)
     of_models = {name for family in FAMILIES.values() for name in family.model_fields} - Config.model_fields.keys()
     misplaced = [name for name in values if name in of_models]

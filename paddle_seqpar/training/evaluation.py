@@ -34,7 +34,7 @@ def evaluate(config: ConfigSource) -> dict[str, Any]:
     with distributed.agreement(world, "logging"):
         if world.rank == 0:
             try:
-                with closing(MetricsLog(config.output_dir, bool(config.report_to))) as log:
+                with closing(MetricsLog(config.output_dir, config)) as log:
                     log.write(line)
             except StorageError as error:
                 say(f"The result is not stored: {error}", logging.WARNING)

@@ -32,7 +32,7 @@ def train(config: ConfigSource) -> Engine:
     world = distributed.world_group()
     with ExitStack() as stack:
         with distributed.agreement(world, "the start of training") as facts:
-            config.require("train", "train_dataset_path")
+            config.require("train", "do_train", "train_dataset_path")
             if world.rank == 0:
                 stack.enter_context(run_folder.locked(run_folder.output_dir(config)))
             facts["checkpoint"] = resumed = run_folder.checkpoint_to_resume(config)
@@ -45,7 +45,7 @@ def train(config: ConfigSource) -> Engine:
             names = brief(list(config.hf_fields["id2label"].values()))
             say(f"Training a head for {config.architecture.problem}, with num_labels {count}: {names}")
         batches = open_batches(config, "train")
-        eval_batches = open_batches(config, "eval") if config.has_eval_data or config.eval_steps else None
+        eval_batches = open_batches(config, "eval") if config.evaluates_in_training else None
         timeline = Timeline(config, _data_record(config, batches), progress)
         engine = Engine(build_model(config, weights=not resumed), config, schedule=timeline.learning_rate)
         if resumed and progress:
@@ -123,8 +123,8 @@ class _Run:
             # What `eval` measured before any training stays, unless it is part of a run that is being replaced.
             drop_lines_after(folder, step if saver.continues else -1 if saver.outdated else 0)
             if not saver.continues:
-                run_folder.delete_tensorboard_events(folder)
-        return MetricsLog(folder, bool(self.config.report_to), step + 1)
+                run_folder.delete_board_logs(folder)
+        return MetricsLog(folder, self.config, step + 1)
 
     def run(self, stop: Event) -> None:
         if self._missed_evaluation():
@@ -136,7 +136,7 @@ class _Run:
             step = self.engine.global_step
             last = step == self.timeline.total_steps
             self.saver.stop_if_diverged(last)
-            saves = last or _is_due(step, self.config.save_steps)
+            saves = last or self._is_due_by(self.config.save_strategy, self.config.save_steps)
             if saves:  # before evaluating, so that a failure there loses nothing
                 self.saver.save()
             if self._evaluation_is_due():
@@ -188,8 +188,13 @@ class _Run:
                 self.log.training(line, self.timeline.total_steps, board_only)
 
     def _evaluation_is_due(self) -> bool:
-        step = self.engine.global_step
-        return bool(self.eval_batches) and (step >= self.timeline.total_steps or _is_due(step, self.config.eval_steps))
+        is_due = self._is_due_by(self.config.evaluation_strategy, self.config.eval_steps)
+        return bool(self.eval_batches) and (is_due or self.engine.global_step >= self.timeline.total_steps)
+
+    def _is_due_by(self, strategy: str, every: int | None) -> bool:
+        if strategy == "epoch":
+            return self.engine.consumed_samples % self.batches.epoch_samples == 0
+        return strategy == "steps" and _is_due(self.engine.global_step, every)
 
     def _missed_evaluation(self) -> bool:
         """Whether the resumed run was stopped between its checkpoint and that step's evaluation."""

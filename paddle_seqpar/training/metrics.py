@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, the log, and TensorBoard."""
+"""Where a run's figures go: metrics.jsonl, the log, TensorBoard and VisualDL."""
 
 from __future__ import annotations
 
@@ -12,11 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint.run_folder import METRICS_NAME, TENSORBOARD_NAME, make_durable, writing
+from ..checkpoint.run_folder import METRICS_NAME, make_durable, writing
 from ..config.architecture import Architecture
+from ..config.schema import Config
 from ..planning.costs import cross_weights, matmul_weights
 from ..planning.masks import PADDING, Documents
 from ..requirements import import_extra
+
+BOARD_MODULES = {"tensorboard": "tensorboardX", "visualdl": "visualdl"}
 
 logger = logging.getLogger("paddle_seqpar")
 
@@ -98,13 +101,18 @@ def _parsed(line: bytes) -> dict[str, Any]:
 class MetricsLog:
     """Rank 0's. The commands draw their progress bar from its log records."""
 
-    def __init__(self, folder: Path | None, tensorboard: bool, first_step: int | None = None) -> None:
+    def __init__(self, folder: Path | None, config: Config, first_step: int | None = None) -> None:
         self._folder = folder
-        self._board = None
-        if folder and tensorboard:
-            with writing(f"write to {folder / TENSORBOARD_NAME}"):
-                writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
-                self._board = writer(str((folder / TENSORBOARD_NAME).absolute()), purge_step=first_step)
+        self._boards: list[Any] = []
+        if folder is None:
+            return
+        for board in dict.fromkeys(config.report_to):
+            place, module = (config.logging_dir or folder / board).absolute(), import_extra(BOARD_MODULES[board], board)
+            with writing(f"write to {place}"):
+                if board == "visualdl":
+                    self._boards.append(module.LogWriter(str(place)))
+                else:
+                    self._boards.append(module.SummaryWriter(str(place), purge_step=first_step))
 
     def training(self, line: dict[str, Any], total_steps: int, board_only: dict[str, float]) -> None:
         text = (
@@ -120,8 +128,8 @@ class MetricsLog:
         self.write(line)
 
     def close(self) -> None:
-        if self._board:
-            self._board.close()
+        for board in self._boards:
+            board.close()
 
     def write(self, line: dict[str, Any], board_only: dict[str, float] | None = None) -> None:
         if self._folder is None:
@@ -135,6 +143,7 @@ class MetricsLog:
                 is_cut = end and os.pread(file.fileno(), 1, end - 1) != b"\n"  # by a kill
                 file.write(b"\n" * is_cut + json.dumps(finite).encode() + b"\n")
         for key, value in (line | (board_only or {})).items():
-            if self._board and key != "global_step" and math.isfinite(value):
+            if key != "global_step" and math.isfinite(value):
                 tag = key.replace("_", "/", 1) if key.startswith("eval_") else f"train/{key}"
-                self._board.add_scalar(tag, float(value), line["global_step"])
+                for board in self._boards:
+                    board.add_scalar(tag, float(value), line["global_step"])

@@ -17,6 +17,7 @@ from ..models import build_model
 from ..requirements import import_extra
 from .checkpoint import load_checkpoint
 from .engine import Engine
+from .metrics import BOARD_MODULES
 
 _PER_MACHINE_KEYS = {"offload_dir", "data_cache_dir"}
 
@@ -51,8 +52,8 @@ def start_ranks(config: ConfigSource) -> Config:
         config.check_world_size(distributed.world_group().nranks)
         facts.update(config.model_dump(mode="json", exclude=_PER_MACHINE_KEYS | {"model"}))
         facts.update({f"model.{name}": value for name, value in config.hf_fields.items()})
-        if config.report_to:
-            import_extra("tensorboardX", "tensorboard")
+        for board in config.report_to:
+            import_extra(BOARD_MODULES[board], board)
     for name, reason in config.unused_keys().items():
         say(f"{name} is not used: {reason}", logging.WARNING)
     return config

@@ -10,6 +10,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from paddle_seqpar.checkpoint.huggingface import NameTable, PretrainedWeights, Weight, files
 from paddle_seqpar.config.schema import load_config
@@ -42,6 +43,27 @@ def test_every_parameter_is_found_with_or_without_the_base_models_prefix(family,
 @pytest.mark.parametrize("dtype", ["float64", "float16", "bfloat16", ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 def test_any_float_type_is_read(dtype, tmp_path):
     assert_holds(opened(write_model(tmp_path, dtype=dtype)), "llama")
+
+
+@pytest.mark.parametrize("file_format", ["pt", "np"])
+@pytest.mark.parametrize("family, kv_heads", [("llama", None), ("qwen2", 2)])
+def test_paddleformers_fused_and_transposed_layers_are_read(family, kv_heads, file_format, tmp_path):
+    tensors = stored_tensors(family)
+    for name in [name for name in tensors if kv_heads and "q_proj" in name]:
+        q, k, v = (np.split(tensors.pop(name.replace("q_proj", f"{role}_proj")), kv_heads) for role in "qkv")
+        tensors[name.replace("q_proj", "qkv_proj")] = np.concatenate([x for head in zip(q, k, v) for x in head]).T
+    for name in [name for name in tensors if kv_heads and "up_proj" in name]:
+        gate, up = tensors.pop(name.replace("up_proj", "gate_proj")), tensors.pop(name)
+        tensors[name.replace("up_proj", "up_gate_proj")] = np.concatenate([gate, up]).T
+    for name in tensors:
+        is_turned = file_format == "np" and "_proj" in name and "qkv" not in name and "up_gate" not in name
+        tensors[name] = np.ascontiguousarray(tensors[name].T if is_turned else tensors[name])
+    save_file(tensors, tmp_path / "model.safetensors", {"format": file_format})
+    saved = {"paddleformers_version": "1.2.0", "seq_length": 8, "is_lora": False}
+    (tmp_path / "config.json").write_text(json.dumps(FIELDS[family] | saved))
+    assert_holds(opened(tmp_path), family)
+    with pytest.raises(UsageError, match=r"_proj\.\w+ in .* has shape"):
+        opened(tmp_path, intermediate_size=8)
 
 
 def test_reading_a_slice_takes_the_memory_of_the_slice(tmp_path):

@@ -221,6 +221,18 @@ def test_tensorboard_gets_losses_perplexity_and_flops_for_whole_epochs(corpus, t
     assert scalars["eval/loss", 2] == pytest.approx(read_metrics(tmp_path, "eval_loss")[0]["eval_loss"])
 
 
+def test_a_strategy_saves_and_evaluates_after_each_epoch_or_not_at_all(corpus, tmp_path):
+    keys = corpus | {"max_steps": None, "num_train_epochs": 2, "eval_steps": 1, "save_steps": 1}
+    run_training(tmp_path / "a", keys | {"evaluation_strategy": "Epoch", "save_strategy": "epoch"}, rows=4)
+    last = read_metrics(tmp_path / "a")[-1]["global_step"]
+    assert last > 2 and listing(tmp_path / "a") == [f"checkpoint-{last // 2}", f"checkpoint-{last}"]
+    assert [line["global_step"] for line in read_metrics(tmp_path / "a", "eval_loss")] == [last // 2, last]
+    run_training(tmp_path / "b", corpus | {"max_steps": 2, "save_steps": 1, "save_strategy": "no", "do_eval": False})
+    assert listing(tmp_path / "b") == ["checkpoint-2"] and not read_metrics(tmp_path / "b", "eval_loss")
+    with pytest.raises(UsageError, match="train needs do_train"):
+        run_training(tmp_path / "c", corpus | {"do_train": False})
+
+
 @pytest.mark.parametrize("tail", [b"", b"\n", b'\n{"global_step": 3}\n', b'\n{"global_st'])
 def test_resuming_keeps_every_line_up_to_its_step(tail, tmp_path):
     kept = b'\xef\xbb\xbf{"global_step": 1}\r\n\na note\n{"global_step": 2}'

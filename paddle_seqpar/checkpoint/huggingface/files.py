@@ -29,7 +29,7 @@ DTYPES = {"float32": np.dtype(np.float32), "bfloat16": np.dtype(ml_dtypes.bfloat
 Read = Callable[[Weight], np.ndarray]
 
 _SHARD_NAME = re.compile(r"[^/\\\x00-\x1f\ud800-\udfff]{1,200}\.safetensors")
-_PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams")
+_PICKLED = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pdparams", "*.distcp")
 _FLOAT_TYPES: dict[str, Any] = {
     "F64": np.float64,
     "F32": np.float32,
@@ -47,8 +47,15 @@ class FileTensor:
     name: str
     path: Path
     dtype: str
-    shape: tuple[int, ...]
+    file_shape: tuple[int, ...]
     offset: int
+    format: str | None = None  # from the file's metadata
+    view: Callable[[np.ndarray], np.ndarray] | None = None  # from the array in the file to this tensor
+    view_shape: tuple[int, ...] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view_shape or self.file_shape
 
     @property
     def is_float(self) -> bool:
@@ -56,7 +63,8 @@ class FileTensor:
 
     def mapped(self) -> np.ndarray:
         """The values, of which only those that are used get read. safetensors' own slices lack the 8-bit floats."""
-        return np.memmap(self.path, _FLOAT_TYPES[self.dtype], "r", self.offset, self.shape)
+        values = np.memmap(self.path, _FLOAT_TYPES[self.dtype], "r", self.offset, self.file_shape)
+        return self.view(values) if self.view else values
 
 
 def weights_folder(name_or_path: str) -> Path:
@@ -86,7 +94,7 @@ def _no_weights(folder: Path) -> UsageError:
     found = f", only {brief(pickled[0])}" if pickled else ""
     return UsageError(
         f"{folder} has no {SINGLE_NAME} or {INDEX_NAME}{found}. Pickled weights are never loaded, as they can run "
-        "code; if you trust them, load the model in transformers and write safetensors with save_pretrained"
+        "code; if you trust them, load the model where it was saved and write safetensors with save_pretrained"
     )
 
 
@@ -133,10 +141,10 @@ def _tensors_in(path: Path) -> dict[str, FileTensor]:
             pass
     except SafetensorError as error:
         raise _damaged(path, _truncation(header, path.stat().st_size - start) or brief(str(error))) from None
+    format = (header.pop("__metadata__", None) or {}).get("format")
     return {
-        name: FileTensor(name, path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0])
+        name: FileTensor(name, path, entry["dtype"], tuple(entry["shape"]), start + entry["data_offsets"][0], format)
         for name, entry in header.items()
-        if name != "__metadata__"
     }
 
 

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ...config.architecture import Architecture
+from ...config.files import read_json
 from ...config.schema import Config
 from ...config.types import brief
 from ...errors import UsageError
 from .files import FileTensor, find_tensors, weights_folder
 from .names import NameTable, Weight, name_table, stored_shape
+from .paddleformers import in_transformers_layout
 
 _COMPARED_ROWS = 64  # enough to tell a tied copy from a table that was trained apart
 _ADVICE = "check that config.json, and any overrides under `model:`, describe these weights"
@@ -23,12 +26,15 @@ logger = logging.getLogger("paddle_seqpar")
 class PretrainedWeights:
     """Making one checks every name, shape, type and file length, and reads next to nothing."""
 
-    def __init__(self, folder: Path, table: NameTable) -> None:
+    def __init__(self, folder: Path, table: NameTable, architecture: Architecture | None = None) -> None:
         self.folder, self._table = folder, table
         self.fresh: list[str] = []  # parameters of a head that the files lack
         self._notes: list[tuple[int, str]] = []
         self._sources: dict[str, tuple[Weight, FileTensor, int]] = {}  # with the parameter's first column
-        found = self._by_plain_name(find_tensors(folder))
+        tensors = find_tensors(folder)
+        if architecture and "paddleformers_version" in read_json(folder / "config.json"):
+            tensors = in_transformers_layout(tensors, architecture)
+        found = self._by_plain_name(tensors)
         self._drop_tied_copies(found)
         missing = []
         for stored, parts in table.by_stored_name().items():
@@ -48,7 +54,8 @@ class PretrainedWeights:
     @classmethod
     def of(cls, config: Config) -> PretrainedWeights:
         """The weights of `model_name_or_path`, which are downloaded if need be."""
-        return cls(weights_folder(str(config.model_name_or_path)), name_table(config.architecture))
+        architecture = config.architecture
+        return cls(weights_folder(str(config.model_name_or_path)), name_table(architecture), architecture)
 
     def report(self) -> None:
         """Logs each way in which the model differs from the files."""

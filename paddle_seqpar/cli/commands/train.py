@@ -10,7 +10,7 @@ from ..supervisor import run_on_ranks
 
 
 def run(config: Config, options: Namespace) -> None:
-    config.require("train", "train_dataset_path", "output_dir")
+    config.require("train", "do_train", "train_dataset_path", "output_dir")
     if not is_launched():  # launched ranks would find output_dir taken by their own rank 0
         check_run(config)
     check_job(config, "train", find_checkpoint(config) if config.resume_from_checkpoint else None)
