@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 
 from ..config.architecture import Architecture
@@ -35,15 +36,16 @@ def causal_pairs(length: int, window: int | None) -> int:
 
 @dataclass(frozen=True)
 class Run:
-    """A config on a kind of device, with sequences of one document each: the costliest case. Sizes are in bytes.
+    """A config on a kind of device. Each sequence is one document, the costliest case, or has `document_length`.
 
-    Figures are for the rank that holds the most heads, on the pipeline stage that holds the most. T5's source
+    Sizes are in bytes. Figures are for the rank that holds the most heads, on the pipeline stage that holds the most. T5's source
     and target both have the full length.
     """
 
     config: Config
     model: Architecture
     device: str
+    document_length: int | None = None
 
     @property
     def sep(self) -> int:
@@ -92,7 +94,29 @@ class Run:
     @property
     def piece(self) -> int:
         """Of one chunk, on one sep rank."""
-        return self.config.per_device_train_batch_size * self.order.pieces[0].size
+        return self.config.per_device_train_batch_size * self._piece_size
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.order.local_length // self._piece_size)
+
+    @property
+    def offloads(self) -> bool:
+        return self.config.offload != "none" and not (self.config.offload == "host" and self.device == "cpu")
+
+    @property
+    def shards(self) -> int:
+        """The ranks that split the optimizer's state."""
+        return self.sep * self.config.sharding_parallel_size
+
+    @property
+    def splits_gradients(self) -> bool:
+        return self.config.sharding == "stage2" or self.config.splits_weights
+
+    @property
+    def predicted_share(self) -> float:
+        """Of the tokens, those that get logits."""
+        return 1 if self.model.causal else 0 if self.model.num_labels else self.config.mlm_probability
 
     @property
     def vocabulary_columns(self) -> int:
@@ -112,37 +136,65 @@ class Run:
         """The same, for the heads that one rank attends with."""
         return self._widths(self.sep)
 
-    @property
-    def layer_parameters(self) -> int:
-        model = self.model
-        keys = 2 * model.num_kv_heads * model.head_dim * model.hidden_size
-        before, after, _ = matmul_weights(model)
-        whole_keys = model.num_kv_heads % self.mp > 0
-        return (before + after - keys * whole_keys) // self.mp + keys * whole_keys + 2 * model.hidden_size
+    @cached_property
+    def matrices(self) -> dict[str, int]:
+        """The elements of each parameter that matters, by its name in the model."""
+        model, hidden, mp = self.model, self.model.hidden_size, self.mp
+        queries, keys = model.num_heads * model.head_dim * hidden, model.num_kv_heads * model.head_dim * hidden
+        keys //= 1 if model.num_kv_heads % mp else mp
+        attention = {"q_proj": queries // mp, "k_proj": keys, "v_proj": keys, "o_proj": queries // mp}
+        mlp = dict.fromkeys(
+            ["gate_proj"] * model.gated + ["up_proj", "down_proj"], model.intermediate_size * hidden // mp
+        )
+        norms = {"attention_norm": hidden, "mlp_norm": hidden}
+        sizes = {}
+        for n in self._last_layers:
+            parts = {"attention.": attention, "mlp.": mlp, "": norms}
+            parts |= {"cross_attention.": attention} if model.reads_source(n) else {}
+            sizes |= {f"layers.{n}.{part}{name}.weight": size for part in parts for name, size in parts[part].items()}
+        tables = ["embedding"] if model.tie_embeddings else ["embedding", "head"][self.pp > 1 :]
+        sizes |= {f"{place}.tokens.weight": self.vocabulary_columns * hidden for place in tables}
+        return sizes | ({"embedding.positions": model.max_positions * hidden} if model.learned_positions else {})
 
-    @property
-    def table_parameters(self) -> int:
-        return self.vocabulary_columns * self.model.hidden_size
+    @cached_property
+    def trained_matrices(self) -> dict[str, int]:
+        frozen = self.config.frozen_parameters
+        return {name: size for name, size in self.matrices.items() if not any(fnmatchcase(name, p) for p in frozen)}
 
     @property
     def parameters(self) -> int:
-        model = self.model
-        tables = 1 if model.tie_embeddings or self.pp > 1 else 2
-        positions = model.max_positions * model.hidden_size * model.learned_positions
-        layers = self.layers * self.layer_parameters + self.cross_layers * cross_weights(model) // self.mp
-        return layers + tables * self.table_parameters + positions
+        return sum(self.matrices.values())
+
+    @property
+    def trained_parameters(self) -> int:
+        return sum(self.trained_matrices.values())
+
+    @property
+    def layer_parameters(self) -> float:
+        return self.stage_parameters[0]
+
+    @property
+    def stage_parameters(self) -> tuple[float, float]:
+        """Those of one layer on average, and of one table of tokens."""
+        return self._by_stage(self.matrices)
+
+    @property
+    def trained_stage_parameters(self) -> tuple[float, float]:
+        return self._by_stage(self.trained_matrices)
 
     @property
     def windows(self) -> tuple[int | None, ...]:
-        return self.model.windows or (None,) * self.model.num_layers
+        """How far each layer's queries reach."""
+        windows, longest = self.model.windows or (None,) * self.model.num_layers, self.document_length
+        return tuple(min(window or longest, longest) if longest else window for window in windows)
 
     @property
     def live_share(self) -> float:
         """The most of a sequence's keys that the schedule holds at once."""
-        chunks = len(self.order.pieces)
+        chunks = self.chunks
         if not all(self.windows):
             return 1.0
-        reach = -(-max(filter(None, self.windows)) // (self.order.pieces[0].size * self.sep)) + 1
+        reach = -(-max(filter(None, self.windows)) // (self._piece_size * self.sep)) + 1
         return min(_most_live_chunks(min(chunks, _MOST_SCHEDULED_CHUNKS), reach) / chunks, 1.0)
 
     @property
@@ -152,16 +204,18 @@ class Run:
         micro_batches = self.config.gradient_accumulation_steps
         tokens = micro_batches * self.tokens / self.mp
         length, cross = self.config.max_seq_len, self.cross_layers * cross_weights(self.model)
-        pairs = self.cross_layers * length**2 + sum(
-            causal_pairs(length, self.windows[n]) if self.model.is_causal(n) else length**2 for n in self._last_layers
+        document = min(self.document_length or length, length)
+        pairs = self.cross_layers * document**2 + sum(
+            causal_pairs(document, self.windows[n]) if self.model.is_causal(n) else document**2
+            for n in self._last_layers
         )
-        predicted = 1 if self.model.causal else 0 if self.model.num_labels else self.config.mlm_probability
+        weights = self.layers * (before + after) + cross + self.predicted_share * head
         sequences = micro_batches * self.config.per_device_train_batch_size
         down = self.model.intermediate_size * self.model.hidden_size * (not self.model.post_norm)  # never made again
         again = self.layers * (before * (1 + self.model.qk_norm) + after - down) + cross * 7 / 4
         return {
-            "matmuls": 6.0 * tokens * (self.layers * (before + after) + cross + predicted * head),
-            "attention": 14.0 * sequences * pairs * self.attended_widths[0],
+            "matmuls": (4 + 2 * self.trained_parameters / self.parameters) * tokens * weights,  # dw only where trained
+            "attention": 14.0 * sequences * length / document * pairs * self.attended_widths[0],
             "recomputed": 2.0 * tokens * again * self.config.recompute,
         }
 
@@ -173,36 +227,54 @@ class Run:
         passes = config.gradient_accumulation_steps * attentions * self.tokens * self.stored
         again = int(config.recompute)
         exchanged = (2 + again) * (q + kv) + 3 * q  # q, k and v there and their gradients back; the output thrice
-        hidden_moves = 10 + 4 * again  # gathers and scatters around a layer's two pairs of linears
+        hidden_moves = 10 + 3 * again  # gathers and scatters around a layer's two pairs of linears
         carried = 2 if self.cross_layers else 1  # the encoder's output travels with the decoder's
-        replicas = self.sep * config.sharding_parallel_size
-        gradients = self.parameters * (FLOAT32 + self.stored) * _others(replicas)
-        gradients += 2 * self.parameters / replicas * FLOAT32 * _others(config.data_parallel_size)
+        steps, trained = config.gradient_accumulation_steps, self.trained_parameters
+        summed = trained * FLOAT32 * (steps if self.splits_gradients else 1)
+        gathered = self.stored * (2 * steps * self.parameters if config.splits_weights else trained)
+        gradients = (summed + gathered) * _others(self.shards)
+        gradients += 2 * trained / self.shards * FLOAT32 * _others(config.data_parallel_size)
+        # Each micro-batch reads the weights twice and adds to the gradients. The update reads and writes everything.
+        parked = config.offload_model * (gathered + 2 * summed + 7 * trained * FLOAT32) / self.shards
         return {
             "sep": passes * exchanged * _others(self.sep),
             "mp": passes * hidden_moves * self.model.hidden_size * _others(self.mp),
             "pp": 2 * passes / attentions * carried * self.model.hidden_size / self.mp * (self.pp > 1),
             "gradients and weights": gradients,
-            "offload": 0 if config.offload == "none" else attentions * self._offload_traffic(),
+            "offload": 0 if config.offload == "none" else attentions * self._offload_traffic() + parked,
         }
+
+    @property
+    def _piece_size(self) -> int:
+        return min(round_up(self.chunk_size, self.sep * self.mp) // self.sep, self.order.local_length)
 
     @property
     def _last_layers(self) -> range:
         return range(self.model.num_layers - self.layers, self.model.num_layers)
 
+    def _by_stage(self, sizes: dict[str, int]) -> tuple[float, float]:
+        in_layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+        return in_layers / self.layers, max(sizes.get(f"{place}.tokens.weight", 0) for place in ("embedding", "head"))
+
     def _offload_traffic(self) -> float:
         """Of one attention."""
         (q, _), (own_q, own_kv) = self.widths, self.attended_widths
-        chunks, share = len(self.order.pieces), self.live_share
+        chunks, share = self.chunks, self.live_share
         visits = chunks * share * (1 - share / 2) + 0.5  # how many chunks of queries read each key
         visits = visits if self.model.is_language_model else chunks
         keys = self.sep * own_kv * (visits * (2 * self.stored + 2 * FLOAT32) + 2 * self.stored)
-        rest = 2 * (q + self.sep * own_q) + 4 * self.config.recompute * self.model.hidden_size / self.mp
+        live = share * self.tokens * self.sep * own_kv * (self.stored + FLOAT32)
+        keys *= max(1 - self.config.offload_device_budget / live, 0) ** 2  # those that stay are the most often read
+        rest = 2 * (q + self.sep * own_q) + (2 + 8 * self.config.recompute) * self.model.hidden_size / self.mp
         return self.config.gradient_accumulation_steps * self.tokens * (keys + rest * self.stored)
 
     def _widths(self, sep: int) -> tuple[int, int]:
         model = self.model
-        shares = [each for mp in Heads.of(model.num_heads, model.num_kv_heads).split(self.mp) for each in mp.split(sep)]
+        shares = [
+            each
+            for mp in Heads.of(model.num_heads, model.num_kv_heads).split(self.mp)
+            for each in mp.split(min(sep, model.num_heads))
+        ]
         queries, keys = max(share.queries.size for share in shares), max(share.keys.size for share in shares)
         return queries * model.head_dim, 2 * keys * model.head_dim
 

@@ -11,6 +11,8 @@ MIB = 2**20
 _RUNTIME = {"cpu": 365 * MIB, "cuda": 3072 * MIB}
 _UPDATE_BUCKET = 2**22
 _QUEUED_COPIES = 1024 * MIB  # the sources of offloads that a GPU has not yet done
+# Ids, labels, positions and documents, measured: on the host for every token, and on the device for a rank's own.
+_BATCH_BYTES, _OWN_BATCH_BYTES = 60, 24
 
 
 class Memory(NamedTuple):
@@ -29,25 +31,34 @@ class Memory(NamedTuple):
 
 
 def estimate_memory(run: Run) -> Memory:
-    config = run.config
-    owners = run.sep * config.sharding_parallel_size
-    optimizer = run.parameters / owners * FLOAT32 * (2 if run.stored == FLOAT32 else 3)
-    moments = _moments(run)
+    config, moments = run.config, _moments(run)
     gradients, activations, _ = max(moments, key=lambda moment: moment.gradients + moment.activations)
     offloaded = max(moment.offloaded for moment in moments)
-    return Memory(_RUNTIME[run.device], run.parameters * run.stored, gradients, optimizer, activations, offloaded)
+    weights = run.parameters * run.stored
+    optimizer = run.trained_parameters / run.shards * FLOAT32 * (2 if run.stored == FLOAT32 else 3)
+    if config.splits_weights:  # what is in use, and what has been fetched ahead
+        pieces, weights = weights / run.shards, run.stored * (run.layer_parameters + max(run.stage_parameters))
+    else:
+        pieces = 0.0
+    gradient_pieces = run.trained_parameters / run.shards * FLOAT32 * run.splits_gradients
+    if config.offload_model and run.offloads:
+        offloaded, optimizer = offloaded + pieces + gradient_pieces + optimizer, 0.0
+    else:
+        weights, gradients = weights + pieces, gradients + gradient_pieces
+    batch = run.tokens * (_OWN_BATCH_BYTES + run.sep * _BATCH_BYTES * (run.device == "cpu"))
+    activations += config.gradient_accumulation_steps * batch
+    return Memory(_RUNTIME[run.device], weights, gradients, optimizer, activations, offloaded)
 
 
 class _Moment(NamedTuple):
-    gradients: float
+    gradients: float  # whole ones, not yet summed into the ranks' pieces
     activations: float
     offloaded: float
 
 
 def _moments(run: Run) -> list[_Moment]:
-    config, model = run.config, run.model
+    config, model, offloads = run.config, run.model, run.offloads
     (q, kv), (own_q, own_kv) = run.widths, run.attended_widths
-    offloads = config.offload != "none" and not (config.offload == "host" and run.device == "cpu")
     whole, chunk = run.tokens * run.sep, run.piece * run.sep  # tokens that a rank attends over
 
     hidden = run.tokens * model.hidden_size / run.mp * run.stored
@@ -62,9 +73,9 @@ def _moments(run: Run) -> list[_Moment]:
         crossing = run.cross_layers / run.layers
         stored *= 1 + crossing
         pinned += crossing * 3 * run.tokens * model.hidden_size / run.mp * run.computed * (not config.recompute)
-    # T5's encoder output and its gradient, and each stack's bias by distance with two copies of a gradient.
-    source = (2 * hidden + 4 * 2 * config.max_seq_len * q / model.head_dim * FLOAT32) * bool(model.encoder_layers)
+    source = 2 * hidden * bool(model.encoder_layers)  # T5's encoder output, and its gradient
     attending = run.live_share * (whole * own_kv * FLOAT32 + qkv * config.recompute)
+    budgeted = offloads * min(config.offload_device_budget, whole * own_kv * (run.stored + FLOAT32))
 
     # One chunk at work: its graph and the gradients through it, and the exchanges and fetches in flight.
     token_wise = run.piece * (graph * config.recompute + 3 * model.intermediate_size / run.mp * run.computed)
@@ -72,22 +83,24 @@ def _moments(run: Run) -> list[_Moment]:
     in_flight += _QUEUED_COPIES * (offloads and run.device == "cuda")
     logits = run.loss_tokens * run.vocabulary_columns * (FLOAT32 if run.device == "cpu" else 2 * run.stored + FLOAT32)
 
-    all_gradients, head, layer = (n * FLOAT32 for n in (run.parameters, run.table_parameters, run.layer_parameters))
-    earlier = all_gradients * (config.gradient_accumulation_steps > 1)
-    waiting = (min(run.pp, config.gradient_accumulation_steps) - 1) * run.layers  # of a pipeline's other micro-batches
+    layer, head = (count * FLOAT32 for count in run.trained_stage_parameters)
+    kept = not run.splits_gradients  # whether whole gradients stay until the update
+    earlier = kept * run.trained_parameters * FLOAT32 * (config.gradient_accumulation_steps > 1)
+    waiting = min(run.pp, config.gradient_accumulation_steps) - 1  # a pipeline's other micro-batches
+    between_stages = (waiting + 2) * hidden * (run.pp > 1)  # these alone are whole
 
     def moment(gradients: float, layers: int, in_store: float, on_device: float) -> _Moment:
-        in_store, on_device = in_store + (layers + waiting) * stored, on_device + (layers + waiting) * pinned + source
+        layers += waiting * run.layers
+        in_store, on_device = in_store + layers * stored + source, on_device + layers * pinned + between_stages
         return _Moment(gradients, on_device + in_store * (not offloads), in_store * offloads)
 
-    through_all = max(earlier, head + run.layers * layer)
-    at_work = hidden + token_wise + in_flight
-    bucket = max(min(_UPDATE_BUCKET, run.parameters), run.table_parameters)
+    at_work = token_wise + in_flight + budgeted
+    through_all = max(earlier, head + run.layers * layer) if kept else layer
+    predicted = run.predicted_share * hidden
     return [
-        moment(earlier + head, run.layers, 2 * hidden, 2 * hidden + logits),  # the loss
-        moment(earlier + 2 * head, run.layers, 2 * hidden, hidden),  # scaling its gradients
-        moment(max(earlier, head + layer), run.layers, attending, at_work),  # backward through the last layer
-        moment(through_all, 1, attending, at_work),  # and the first
-        moment(through_all, 0, hidden, 2 * hidden),  # joining the pieces of that one's input gradient
-        _Moment(all_gradients, 2 * FLOAT32 * bucket, 0),  # the update
+        moment(earlier + head, run.layers, hidden + predicted, logits + run.piece * graph / 4),  # the loss
+        moment(max(earlier, kept * head + layer), run.layers, hidden + attending, at_work),  # the last layer's backward
+        moment(through_all, 1, hidden + attending, at_work),  # and the first's
+        moment(through_all * kept + head, 0, hidden, 0),  # the embedding's
+        _Moment(kept * run.trained_parameters * FLOAT32, 2 * FLOAT32 * min(_UPDATE_BUCKET, run.parameters), 0),
     ]

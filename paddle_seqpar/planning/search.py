@@ -1,10 +1,10 @@
-"""The layouts and settings that fit the longest sequences into given devices."""
+"""The layouts and settings that fit given devices: the fastest for a length, and those for the longest lengths."""
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
@@ -13,52 +13,133 @@ from .memory import estimate_memory
 
 LENGTH_STEP = 1024
 LONGEST = 2**26
+MOST_DEVICES = 4096
 # The estimate may be off, and an allocator cannot hand out every last byte.
 USABLE_SHARE = 0.9
+# What is assumed of a device: FLOP/s in the kernels, and bytes a second inside a node, between nodes and to a store.
+FLOP_RATES = {"cpu": 80e9, "cuda": 500e12}
+LINK_RATES = {"cpu": (0.7e9, 0.7e9), "cuda": (200e9, 25e9)}
+STORE_RATES = {"host": 20e9, "disk": 2e9}
 
 
-def longest_runs(start: Run, devices: int, memory: float, host_memory: float) -> list[Run]:
-    """For each way to use all the devices, the longest run that fits; the longest first, then the cheapest.
+@dataclass(frozen=True)
+class Hardware:
+    """`memory` is one device's. `host_memory` is its share of its machine's, and bounds `offload: host`."""
 
-    `memory` is one device's. `host_memory` is one rank's share of its machine's, and bounds `offload: host`.
-    """
+    devices: int
+    memory: float
+    host_memory: float
+    devices_per_node: int = 8
+    flop_rate: float | None = None
 
-    def at_length(run: Run, steps: int) -> Run:
-        return _with(run, max_seq_len=steps * LENGTH_STEP)
-
-    def overflows(run: Run) -> bool:
+    def fullness(self, run: Run) -> tuple[float, float]:
+        """The shares of a device's memory and of the host's that the run needs. It fits if neither is above 1."""
         need = estimate_memory(run)
-        pins_too_much = run.config.offload == "host" and need.offloaded > host_memory
-        return need.total > USABLE_SHARE * memory or pins_too_much
+        return need.total / (USABLE_SHARE * self.memory), need.offloaded / self.host_memory * (
+            run.config.offload == "host"
+        )
+
+    def fits(self, run: Run) -> bool:
+        return max(self.fullness(run)) <= 1
+
+    def step_seconds(self, run: Run) -> float:
+        """Collectives are counted in full. The store's traffic runs beside compute, and so counts only if slower."""
+        traffic, config, (inside, between) = run.traffic, run.config, LINK_RATES[run.device]
+        spans = {"mp": run.mp, "sep": run.mp * run.sep}
+        sending = sum(
+            size / (inside if spans.get(axis, config.world_size) <= self.devices_per_node else between)
+            for axis, size in traffic.items()
+            if axis != "offload"
+        )
+        compute = sum(run.flops.values()) / (self.flop_rate or FLOP_RATES[run.device])
+        busy = max(compute, traffic["offload"] / STORE_RATES.get(config.offload, 1)) + sending
+        return busy * (1 + (run.pp - 1) / config.gradient_accumulation_steps)  # a pipeline fills and drains
+
+
+def fastest_runs(start: Run, hardware: Hardware) -> list[Run]:
+    """All that fit, at the config's length and with as many sequences in a step as it has; the fastest first."""
+    return sorted(filter(hardware.fits, _same_step(start, hardware)), key=hardware.step_seconds)
+
+
+def nearest_run(start: Run, hardware: Hardware) -> Run:
+    """Of those that `fastest_runs` tries, the one that misses by the least."""
+
+    def miss(run: Run) -> tuple[bool, float]:
+        shares = hardware.fullness(run)
+        return min(shares) > 1, max(shares)
+
+    return min(_same_step(start, hardware), key=miss)
+
+
+def fewest_devices(start: Run, hardware: Hardware) -> int | None:
+    """On which the config's length fits: part of a node, or whole nodes. None if no number up to the limit does."""
+    node = hardware.devices_per_node
+    counts = [*range(1, node), *range(node, MOST_DEVICES + 1, node)]
+
+    def suffices(count: int) -> bool:
+        runs = _same_step(start, replace(hardware, devices=count))
+        return any(hardware.fits(run) for run in runs if run.config.recompute and run.config.splits_weights)
+
+    within_a_node = next(filter(suffices, counts[:node]), None)  # here more may be worse, as mp must divide the count
+    at = bisect_left(counts, True, node, key=suffices) if within_a_node is None else counts.index(within_a_node)
+    return counts[at] if at < len(counts) else None
+
+
+def longest_runs(start: Run, hardware: Hardware) -> list[Run]:
+    """For each way to use all the devices on one sequence, the longest run that fits; the longest first."""
 
     def longest(run: Run) -> Run:
-        steps = range(1, LONGEST // LENGTH_STEP + 1)
-        return at_length(run, bisect_right(steps, False, key=lambda count: overflows(at_length(run, count))))
+        lengths = range(LENGTH_STEP, LONGEST + 1, LENGTH_STEP)
+        count = bisect_right(lengths, False, key=lambda length: not hardware.fits(_with(run, max_seq_len=length)))
+        return _with(run, max_seq_len=count * LENGTH_STEP)
 
-    found = [run for run in map(longest, _candidates(start, devices)) if run.config.max_seq_len]
-    return sorted(found, key=lambda run: (-run.config.max_seq_len, sum(run.traffic.values())))
+    # With fewer micro-batches than stages, a pipeline's devices would take turns.
+    steps = start.config.gradient_accumulation_steps
+    candidates = [
+        _with(run, gradient_accumulation_steps=max(run.pp, steps))
+        for run in _candidates(start, hardware, replicas=1)
+        if run.config.sharding != "stage2" and (run.config.recompute or run.config.sharding == "stage1")
+    ]
+    found = [run for run in map(longest, candidates) if run.config.max_seq_len]
+    return sorted(found, key=lambda run: (-run.config.max_seq_len, hardware.step_seconds(run)))
 
 
-def _candidates(start: Run, devices: int) -> Iterator[Run]:
-    model = start.model
-    divisors = [n for n in range(1, devices + 1) if devices % n == 0]
+def _same_step(start: Run, hardware: Hardware) -> Iterator[Run]:
+    """Changing the sequences in a step would change the result, so replicas only take over from accumulation."""
+    config = start.config
+    micro_batches = config.gradient_accumulation_steps * config.sharding_parallel_size * config.data_parallel_size
+    for replicas in _divisors(hardware.devices):
+        if micro_batches % replicas == 0:
+            for run in _candidates(start, hardware, replicas):
+                yield _with(run, gradient_accumulation_steps=micro_batches // replicas)
+
+
+def _candidates(start: Run, hardware: Hardware, replicas: int) -> Iterator[Run]:
+    model, devices = start.model, hardware.devices // replicas
     store = "disk" if start.device == "cpu" or start.config.offload == "disk" else "host"
-    for mp, pp in product(divisors, divisors):
-        if devices % (mp * pp) or model.num_heads % mp or model.intermediate_size % mp or pp > model.num_layers:
+    activations = ((False, "none"), (True, "none"), (True, store))
+    for mp, pp in product(_divisors(devices), repeat=2):
+        in_a_node = mp <= hardware.devices_per_node and (
+            hardware.devices <= hardware.devices_per_node or hardware.devices_per_node % mp == 0
+        )
+        fits_model = not (model.num_heads % mp or model.intermediate_size % mp or pp > model.num_layers)
+        if devices % (mp * pp) or not (in_a_node and fits_model):
             continue
-        for recompute, offload in ((False, "none"), (True, "none"), (True, store)):
-            yield _with(
-                start,
-                sep_parallel_size=devices // (mp * pp),
-                tensor_model_parallel_size=mp,
-                pipeline_model_parallel_size=pp,
-                sharding_parallel_size=1,
-                data_parallel_size=1,
-                # With fewer micro-batches than stages, a pipeline's devices would take turns.
-                gradient_accumulation_steps=max(pp, start.config.gradient_accumulation_steps),
-                recompute=recompute,
-                offload=offload,
-            )
+        degrees = {
+            "sep_parallel_size": devices // (mp * pp),
+            "tensor_model_parallel_size": mp,
+            "pipeline_model_parallel_size": pp,
+            "sharding_parallel_size": replicas,
+            "data_parallel_size": 1,
+        }
+        stages = ("stage1", "stage2", "stage3") if mp * pp < hardware.devices else ("stage1",)
+        for (recompute, offload), sharding in product(activations, stages):
+            yield _with(start, **degrees, recompute=recompute, offload=offload, sharding=sharding, offload_model=False)
+        yield _with(start, **degrees, recompute=True, offload=store, sharding="stage1", offload_model=True)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _with(run: Run, **keys: Any) -> Run:

@@ -19,9 +19,12 @@ def test_the_table_needs_no_paddle():
         assert word in table
 
 
-def test_the_flags_that_the_search_prints_give_a_run_that_fits(capsys):
-    assert main(["plan", CONFIG, "--devices", "16", "--memory", "40GiB"]) == 0
-    flags = capsys.readouterr().out.rpartition("For the longest:")[2].split()
+@pytest.mark.parametrize("goal", ["fastest", "longest"])
+def test_the_flags_that_the_search_prints_give_a_run_that_fits(goal, capsys):
+    assert main(["plan", CONFIG, "--devices", "16", "--memory", "40GiB", "--tflops", "300"]) == 0
+    found = capsys.readouterr().out
+    assert "assume 300 TFLOP/s" in found
+    flags = re.search(f"For the {goal}:(.*)", found)[1].split()
     assert main(["plan", CONFIG, "--device", "cuda", "--memory", "40GiB", *flags]) == 0
     table = capsys.readouterr().out
     assert "on 16 x cuda" in table
@@ -34,10 +37,15 @@ def test_the_flags_that_the_search_prints_give_a_run_that_fits(capsys):
         (["--devices", "8"], "needs --memory"),
         (["--devices", "8", "--memory", "80"], "a size such as 80GiB"),
         (["--devices", "0", "--memory", "80GiB"], "a number from 1"),
-        (["--devices", "1", "--memory", "16GiB"], "no layout fits"),
+        (["--devices", "1", "--memory", "4GiB"], "no layout fits"),
     ],
 )
 def test_a_mistake_gets_one_line(arguments, message, capsys):
     assert main(["plan", CONFIG, *arguments]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_where_the_length_does_not_fit_the_cause_and_the_fewest_devices_are_named(capsys):
+    assert main(["plan", CONFIG, "--devices", "2", "--memory", "80GiB"]) == 0
+    assert re.search(r"No layout fits 2,097,152.*above --host_memory.*would do are 5", capsys.readouterr().out)

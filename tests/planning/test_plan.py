@@ -12,7 +12,14 @@ from paddle_seqpar.distributed.gloo import GlooTransport
 from paddle_seqpar.offload import disk
 from paddle_seqpar.planning.costs import Run, causal_pairs
 from paddle_seqpar.planning.memory import estimate_memory
-from paddle_seqpar.planning.search import LENGTH_STEP, USABLE_SHARE, longest_runs
+from paddle_seqpar.planning.search import (
+    LENGTH_STEP,
+    USABLE_SHARE,
+    Hardware,
+    fastest_runs,
+    fewest_devices,
+    longest_runs,
+)
 from tests.models.families import BERT, T5
 from tests.ranks import on_ranks
 from tests.reference import visible_pairs
@@ -50,7 +57,7 @@ def test_parameters_are_those_of_the_built_model(fields):
 
 
 @on_cpu
-@pytest.mark.parametrize(  # in the last, the loss is clearly the fullest moment
+@pytest.mark.parametrize(
     "keys", [{}, {"recompute": True}, {"recompute": True, "offload": "disk", "model.vocab_size": 2048}], ids=str
 )
 @on_ranks(sep=2)
@@ -74,7 +81,8 @@ def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
             model(ids, ids).backward()
             peaks.append(core.host_memory_stat_peak_value("Allocated", 0))
     short, long = (estimate_memory(run).total for run in runs)
-    assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.2)
+    # With offload almost nothing grows, and the allocator does not see the batch's arrays.
+    assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.2, abs=100 * 1024)
     assert [run.traffic["sep"] for run in runs] == sent
 
 
@@ -115,7 +123,7 @@ def test_the_shipped_8b_configs_fit_80_gb(name):
 
 
 def test_the_search_finds_the_last_length_that_fits():
-    found = longest_runs(planned(CONFIGS / "llama-8b-256k.yaml", "cuda"), 8, 80 * GIB, 200 * GIB)
+    found = longest_runs(planned(CONFIGS / "llama-8b-256k.yaml", "cuda"), Hardware(8, 80 * GIB, 200 * GIB))
     assert found[0].config.max_seq_len == max(run.config.max_seq_len for run in found) > 2**21
     for run in found:
         keys = {**run.config.model_dump(exclude_unset=True), "max_seq_len": run.config.max_seq_len + LENGTH_STEP}
@@ -124,3 +132,36 @@ def test_the_search_finds_the_last_length_that_fits():
         assert fits.total <= USABLE_SHARE * 80 * GIB
         assert fits.offloaded <= 200 * GIB
         assert longer.total > USABLE_SHARE * 80 * GIB or longer.offloaded > 200 * GIB
+
+
+def test_the_shipped_million_token_config_fits_24_gb():
+    run = planned(CONFIGS / "llama-8b-1m-24gb.yaml", "cuda")
+    assert (run.config.world_size, run.config.max_seq_len) == (1, 2**20)
+    assert estimate_memory(run).total < USABLE_SHARE * 24e9
+
+
+def test_frozen_parameters_are_those_that_the_engine_freezes():
+    sp.init_fleet()
+    run = planned({"model": SMALL, "frozen_parameters": ["layers.0.*", "*.up_proj.*", "embedding.*"]})
+    engine = sp.Engine(sp.build_model(run.config), run.config)
+    trained = sum(math.prod(p.shape) for p in engine.model.parameters() if not p.stop_gradient)
+    assert run.trained_parameters == pytest.approx(trained, rel=1e-3)
+    assert estimate_memory(run).optimizer == pytest.approx(8 * trained, rel=1e-3)
+
+
+def test_the_fastest_layout_fits_keeps_the_step_and_keeps_mp_inside_a_node():
+    start = planned(CONFIGS / "llama-8b-256k.yaml", "cuda", gradient_accumulation_steps=4)
+    hardware = Hardware(16, 40 * GIB, 200 * GIB, devices_per_node=4)
+    found = fastest_runs(start, hardware)
+    assert {run.mp for run in found} == {1, 2, 4}
+    assert hardware.step_seconds(found[0]) == min(map(hardware.step_seconds, found))
+    for run in found:
+        assert run.config.world_size == 16 and estimate_memory(run).total <= USABLE_SHARE * 40 * GIB
+        assert run.config.gradient_accumulation_steps * run.config.sharding_parallel_size == 4
+
+
+def test_the_fewest_devices_fit_and_fewer_do_not():
+    start = planned(CONFIGS / "llama-8b-2m.yaml", "cuda")
+    fewest = fewest_devices(start, Hardware(1, 80 * GIB, 100 * GIB))
+    assert fewest > 8
+    assert [bool(fastest_runs(start, Hardware(n, 80 * GIB, 100 * GIB))) for n in (fewest - 8, fewest)] == [False, True]

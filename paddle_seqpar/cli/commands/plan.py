@@ -10,12 +10,35 @@ from ...config.schema import Config
 from ...errors import UsageError
 from ...planning.costs import Run
 from ...planning.memory import estimate_memory
-from ...planning.search import USABLE_SHARE, longest_runs
+from ...planning.search import (
+    FLOP_RATES,
+    LINK_RATES,
+    MOST_DEVICES,
+    STORE_RATES,
+    USABLE_SHARE,
+    Hardware,
+    fastest_runs,
+    fewest_devices,
+    longest_runs,
+    nearest_run,
+)
 from ...requirements import has_gpu_build
 from ..display import print_result
 
-MOST_DEVICES = 4096
-_ROWS_PER_SETTING = 3
+_FASTEST_ROWS = 5
+_SEARCHED_KEYS = (
+    "max_seq_len",
+    "sep_parallel_size",
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "recompute",
+    "offload",
+    "sharding",
+    "offload_model",
+    "gradient_accumulation_steps",
+    "sharding_parallel_size",
+    "data_parallel_size",
+)
 
 
 def add_options(parser: ArgumentParser) -> None:
@@ -30,7 +53,7 @@ def add_options(parser: ArgumentParser) -> None:
         "--devices",
         metavar="N",
         type=_parsed(int, Field(ge=1, le=MOST_DEVICES), f"a number from 1 to {MOST_DEVICES}"),
-        help="with --memory: search for the longest sequences that fit N devices",
+        help="with --memory: search N devices for the fastest layout at max_seq_len, and for the longest lengths",
     )
     parser.add_argument("--memory", metavar="SIZE", type=size, help="one device's memory, such as 80GiB")
     parser.add_argument(
@@ -40,17 +63,37 @@ def add_options(parser: ArgumentParser) -> None:
         default="240GiB",
         help="the host memory that each device may offload to, in the search; default: %(default)s",
     )
+    count = _parsed(int, Field(ge=1, le=2**31), "a whole number of 1 or more")
+    parser.add_argument(
+        "--devices_per_node",
+        metavar="N",
+        type=_parsed(int, Field(ge=1, le=128), "a number from 1 to 128"),
+        default=8,
+        help="mp stays inside one node; default: %(default)s",
+    )
+    parser.add_argument(
+        "--tflops",
+        metavar="RATE",
+        type=_parsed(float, Field(ge=1e-6, le=1e6), "a number above 0"),
+        help="the TFLOP/s that one device reaches, for the time estimate; default: 500 for cuda, 0.08 for cpu",
+    )
+    parser.add_argument(
+        "--document_length", metavar="N", type=count, help="of packed documents; default: each fills a sequence"
+    )
 
 
 def run(config: Config, options: Namespace) -> None:
     if options.devices and not options.memory:
         raise UsageError("--devices needs --memory, the size of one device, such as 80GiB")
     device = options.device or ("cuda" if options.devices or has_gpu_build() else "cpu")
-    planned = Run(config, config.architecture, device)
-    print_result(_search(planned, options) if options.devices else _describe(planned, options.memory))
+    planned = Run(config, config.architecture, device, options.document_length)
+    rate = options.tflops * 1e12 if options.tflops else FLOP_RATES[device]
+    hardware = Hardware(options.devices, options.memory, options.host_memory, options.devices_per_node, rate)
+    print_result(_search(planned, hardware) if options.devices else _describe(planned, hardware))
 
 
-def _describe(planned: Run, available: int | None) -> str:
+def _describe(planned: Run, hardware: Hardware) -> str:
+    available = hardware.memory
     config, memory = planned.config, estimate_memory(planned)
     rows = [(name, _bytes(size)) for name, size in memory._asdict().items() if name != "offloaded"]
     rows += [("peak", _bytes(memory.total)), ("offloaded", _bytes(memory.offloaded))]
@@ -58,10 +101,11 @@ def _describe(planned: Run, available: int | None) -> str:
     parts = [
         f"{config.max_seq_len:,} tokens on {config.world_size} x {planned.device}: sep {planned.sep}, mp {planned.mp}, "
         f"pp {planned.pp}, chunks of {planned.chunk_size:,}, recompute {str(config.recompute).lower()}, "
-        f"offload {config.offload}",
+        f"offload {config.offload}, model state {_model_state(planned)}",
         _table(("Memory per rank", ""), rows),
         _table(("Traffic per rank and step", ""), [(name, _bytes(size)) for name, size in planned.traffic.items()]),
         _table(("FLOPs per rank and step", ""), [(name, f"{count:.2e}") for name, count in flops.items()]),
+        f"A step takes about {_duration(hardware.step_seconds(planned))}. {_assumed(planned, hardware)}",
     ]
     if available:
         verdict = "fits in" if memory.total <= USABLE_SHARE * available else "does not fit in"
@@ -69,43 +113,75 @@ def _describe(planned: Run, available: int | None) -> str:
     return "\n\n".join(parts)
 
 
-def _search(start: Run, options: Namespace) -> str:
-    found = longest_runs(start, options.devices, options.memory, options.host_memory)
-    devices = f"{options.devices} x {start.device} of {_bytes(options.memory)}"
-    if not found:
-        advice = "use more devices" + ("" if start.stored == 2 else ", or bf16: true")
-        raise UsageError(f"no layout fits this model on {devices}, even at 1,024 tokens; {advice}")
-    by_setting: dict[tuple[bool, str], list[Run]] = {}
-    for each in found:
-        by_setting.setdefault((each.config.recompute, each.config.offload), []).append(each)
-    rows = [_row(each) for runs in by_setting.values() for each in runs[:_ROWS_PER_SETTING]]
-    heading = ("max_seq_len", "sep", "mp", "pp", "chunk", "recompute", "offload", "peak", "offloaded")
-    flags = " ".join(
-        f"--{key} {str(getattr(found[0].config, key)).lower()}"
-        for key in (
-            "max_seq_len",
-            "sep_parallel_size",
-            "tensor_model_parallel_size",
-            "pipeline_model_parallel_size",
-            "recompute",
-            "offload",
-            "gradient_accumulation_steps",
-            "sharding_parallel_size",
-            "data_parallel_size",
-        )
-        if key == "max_seq_len" or getattr(found[0].config, key) != getattr(start.config, key)
+def _search(start: Run, hardware: Hardware) -> str:
+    devices = f"{USABLE_SHARE:.0%} of {hardware.devices} x {start.device} of {_bytes(hardware.memory)}"
+    fastest, longest = fastest_runs(start, hardware), longest_runs(start, hardware)
+    if not (fastest or longest):
+        raise UsageError(f"no layout fits this model in {devices}, even at 1,024 tokens. {_shortage(start, hardware)}")
+    tokens = f"{start.config.max_seq_len:,} tokens"
+    if fastest:
+        parts = [f"The fastest layouts for {tokens} in {devices}", _layouts(fastest[:_FASTEST_ROWS], hardware)]
+        parts.append(f"For the fastest: {_flags(fastest[0], start)}")
+    else:
+        parts = [f"No layout fits {tokens} in {devices}. {_shortage(start, hardware)}"]
+    parts.append(_assumed(start, hardware))
+    by_setting: dict[tuple[Any, ...], Run] = {}
+    for each in longest:
+        by_setting.setdefault((each.config.recompute, each.config.offload, _model_state(each)), each)
+    if longest:
+        title = f"The longest sequences that fit in {devices}"
+        if any(offload == "host" for _, offload, _ in by_setting):
+            title += f", offloading at most {_bytes(hardware.host_memory)} each to the host"
+        parts += [title, _layouts(by_setting.values(), hardware), f"For the longest: {_flags(longest[0], start)}"]
+    return "\n\n".join(parts)
+
+
+def _shortage(start: Run, hardware: Hardware) -> str:
+    """What is too big in the layout that comes nearest, and what would help."""
+    nearest = nearest_run(start, hardware)
+    memory, (device, host) = estimate_memory(nearest), hardware.fullness(nearest)
+    name, size = max(list(memory._asdict().items())[:-1], key=lambda part: part[1])
+    causes = [f"a device needs {_bytes(memory.total)}, of which {_bytes(size)} is {name}"] * (device > 1)
+    causes += [f"each device offloads {_bytes(memory.offloaded)} to the host, above --host_memory"] * (host > 1)
+    fewest = fewest_devices(start, hardware)
+    remedies = ["offload: disk"] * (host > 1) + ["a smaller chunk_size"] * (device > 1 and name == "activations")
+    remedies += ["bf16: true"] * (start.stored > 2)
+    enough = f"The fewest devices that would do are {fewest}" if fewest else f"Even {MOST_DEVICES} devices would not do"
+    return f"At best, {' and '.join(causes)}. {enough}{'; or try ' * bool(remedies)}{' or '.join(remedies)}."
+
+
+def _assumed(planned: Run, hardware: Hardware) -> str:
+    inside, between = (rate / 1e9 for rate in LINK_RATES[planned.device])
+    return (
+        f"Times assume {(hardware.flop_rate or 0) / 1e12:g} TFLOP/s for each device (set it with --tflops), {inside:g} "
+        f"GB/s inside a node, {between:g} between nodes, {STORE_RATES['host'] / 1e9:g} to the host and "
+        f"{STORE_RATES['disk'] / 1e9:g} to disk."
     )
-    title = f"The longest sequences that fit in {USABLE_SHARE:.0%} of {devices}"
-    if any(offload == "host" for _, offload in by_setting):
-        title += f", offloading at most {_bytes(options.host_memory)} each to the host"
-    return "\n\n".join([title, _table(heading, rows), f"For the longest: {flags}"])
 
 
-def _row(planned: Run) -> list[str]:
-    config, memory = planned.config, estimate_memory(planned)
-    numbers = (config.max_seq_len, planned.sep, planned.mp, planned.pp, planned.chunk_size)
-    settings = (str(config.recompute).lower(), config.offload)
-    return [*(f"{number:,}" for number in numbers), *settings, _bytes(memory.total), _bytes(memory.offloaded)]
+def _flags(found: Run, start: Run) -> str:
+    changed = (k for k in _SEARCHED_KEYS if k == "max_seq_len" or getattr(found.config, k) != getattr(start.config, k))
+    return " ".join(f"--{key} {str(getattr(found.config, key)).lower()}" for key in changed)
+
+
+def _layouts(runs: Iterable[Run], hardware: Hardware) -> str:
+    def row(planned: Run) -> list[str]:
+        config, memory = planned.config, estimate_memory(planned)
+        numbers = (config.max_seq_len, planned.sep, planned.mp, planned.pp, config.sharding_parallel_size)
+        settings = (str(config.recompute).lower(), config.offload, _model_state(planned))
+        costs = _bytes(memory.total), _bytes(memory.offloaded), _duration(hardware.step_seconds(planned))
+        return [*(f"{number:,}" for number in numbers), *settings, *costs]
+
+    heading = ("max_seq_len", "sep", "mp", "pp", "sharding", "recompute", "offload", "model state")
+    return _table((*heading, "peak", "offloaded", "a step"), map(row, runs))
+
+
+def _model_state(planned: Run) -> str:
+    return "offloaded" if planned.config.offload_model else planned.config.sharding
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.3g} s" if seconds < 600 else f"{seconds / 60:,.0f} min"
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -114,7 +190,7 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     from rich.table import Column, Table
 
     columns = (Column(name, justify="right" if index else "left") for index, name in enumerate(heading))
-    table, console = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False), Console(width=120, color_system=None)
+    table, console = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False), Console(width=140, color_system=None)
     for row in rows:
         table.add_row(*row)
     with console.capture() as captured:
@@ -126,10 +202,10 @@ def _bytes(size: float) -> str:
     return ByteSize(size).human_readable(separator=" ")
 
 
-def _parsed(kind: type, limits: Any, expected: str) -> Callable[[str], int]:
+def _parsed(kind: type, limits: Any, expected: str) -> Callable[[str], Any]:
     checked: Any = Annotated[kind, limits]
 
-    def parse(text: str) -> int:
+    def parse(text: str) -> Any:
         try:
             return TypeAdapter(checked).validate_python(text)
         except ValidationError:
