@@ -1,7 +1,7 @@
 """Measures paddle_seqpar beside its peers, in one run, and prints the ratios. Run it on an idle machine.
 
     python tools/benchmark.py                # kernel and step
-    python tools/benchmark.py memory plan    # any of: kernel, threads, step, memory, plan, long
+    python tools/benchmark.py memory plan    # any of: kernel, threads, step, real, memory, plan, long, state
 
 It uses the GPU where Paddle has one. The peers need the `peers` extra, here or in the Python that --peer_python names.
 """
@@ -19,9 +19,11 @@ PARTS = {
     "kernel": speed.kernel,
     "threads": speed.threads,
     "step": speed.step,
+    "real": speed.real,
     "memory": memory.growth,
     "plan": memory.plan_accuracy,
     "long": memory.long_step,
+    "state": memory.model_state,
 }
 
 

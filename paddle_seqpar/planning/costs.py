@@ -38,8 +38,8 @@ def causal_pairs(length: int, window: int | None) -> int:
 class Run:
     """A config on a kind of device. Each sequence is one document, the costliest case, or has `document_length`.
 
-    Sizes are in bytes. Figures are for the rank that holds the most heads, on the pipeline stage that holds the most. T5's source
-    and target both have the full length.
+    Sizes are in bytes. Figures are for the rank that holds the most heads, on the pipeline stage that holds the most.
+    T5's source and target both have the full length.
     """
 
     config: Config

@@ -62,11 +62,11 @@ def fastest_runs(start: Run, hardware: Hardware) -> list[Run]:
 
 
 def nearest_run(start: Run, hardware: Hardware) -> Run:
-    """Of those that `fastest_runs` tries, the one that misses by the least."""
+    """Of those that `fastest_runs` tries, the one that comes nearest to fitting a device, and then the host."""
 
-    def miss(run: Run) -> tuple[bool, float]:
-        shares = hardware.fullness(run)
-        return min(shares) > 1, max(shares)
+    def miss(run: Run) -> tuple[float, float]:
+        device, host = hardware.fullness(run)
+        return max(device, 1), host
 
     return min(_same_step(start, hardware), key=miss)
 

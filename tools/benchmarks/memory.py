@@ -25,7 +25,18 @@ PLANNED = [
     (4096, {"sep_parallel_size": 1, "tensor_model_parallel_size": 2, "gradient_accumulation_steps": 2}),
     (4096, {"bf16": True, "recompute": True, "model.num_hidden_layers": 6}),
 ]
-LONG = 131072
+OFFLOADED = {"recompute": True, "offload": "disk", "max_steps": 1}
+PLANNED += [
+    (4096, OFFLOADED | {"offload_model": True, "max_steps": 2}),
+    (4096, {"recompute": True, "sharding": "stage3"}),
+]
+LONG, DOCUMENT = (2**17, 2**20), 1024
+TINY_LLAMA = {
+    "model.vocab_size": 32000,
+    "model.hidden_size": 2048,
+    "model.intermediate_size": 5632,
+    "model.num_attention_heads": 32,
+}
 
 
 def growth(runner: Runner) -> None:
@@ -36,9 +47,9 @@ def growth(runner: Runner) -> None:
         peaks[name] = [step.peak_bytes for step in steps]
         slope, peers = ((each[-1] - each[0]) / (LENGTHS[-1] - LENGTHS[0]) for each in (peaks[name], peaks[PEER]))
         sizes = " / ".join(f"{peak / MIB:,.0f}" for peak in peaks[name])
-        report(name, f"{sizes} MiB", f"{slope / 1000:.1f} kB a token", f"1/{peers / slope:.1f} of the peer")
+        report(name, f"{sizes} MiB", f"{slope / 1000:.2f} kB a token", f"{slope / peers:.1%} of the peer's")
 
-    add(PEER, [runner.peer_train(length, "lean") for length in LENGTHS])
+    add(PEER, [runner.peer_train(length, "lean", tuned_for="memory") for length in LENGTHS])
     for name, keys in SETTINGS.items():
         add(name, [runner.train(length, **keys) for length in LENGTHS])
     _plot(peaks, runner.folder / "memory.png")
@@ -52,14 +63,24 @@ def plan_accuracy(runner: Runner) -> None:
 
 
 def long_step(runner: Runner) -> None:
-    """One step of configs/bench.yaml at 131,072 tokens"""
-    step = _compare_with_plan(runner, LONG, {"recompute": True, "offload": "disk", "max_steps": 1})
-    report("the step", f"{step.seconds:.0f} s")
+    """One step of configs/bench.yaml on packed documents of 1,024 tokens, with recompute and disk offload"""
+    short, long = (_compare_with_plan(runner, length, OFFLOADED, DOCUMENT) for length in LONG)
+    report("growth", f"{(long.peak_bytes - short.peak_bytes) / (LONG[1] - LONG[0]):.0f} bytes a token")
+    report("the steps", f"{short.seconds:.0f} s", f"{long.seconds:.0f} s", f"{long.seconds / short.seconds:.1f}x")
 
 
-def _compare_with_plan(runner: Runner, length: int, keys: dict[str, Any]) -> Step:
-    config, step = runner.config(length, **keys), runner.train(length, **keys)
-    memory = estimate_memory(Run(config, config.architecture, runner.device))
+def model_state(runner: Runner) -> None:
+    """A full fine-tuning step of TinyLlama's shape with offload_model, on one rank, at 256 tokens"""
+    keys = TINY_LLAMA | OFFLOADED | {"offload_model": True, "sep_parallel_size": 1}
+    depths = [keys | {"model.num_hidden_layers": layers} for layers in (4, 22)]
+    few, many = (_compare_with_plan(runner, 256, each).peak_bytes for each in depths)
+    small, large = (Run(c, c.architecture, runner.device).parameters for c in (runner.config(256, **k) for k in depths))
+    report(f"from {small:,} parameters to {large:,}", f"{(many - few) / (large - small):.2f} bytes each")
+
+
+def _compare_with_plan(runner: Runner, length: int, keys: dict[str, Any], document: int | None = None) -> Step:
+    config, step = runner.config(length, **keys), runner.train(length, document=document, **keys)
+    memory = estimate_memory(Run(config, config.architecture, runner.device, document))
     planned = memory.total - (memory.runtime if runner.gpus else 0)  # a GPU reports only what Paddle allocates
     print(f"  {length:,} tokens {keys or ''}")
     sizes = f"measured {step.peak_bytes / MIB:,.0f} MiB", f"planned {planned / MIB:,.0f} MiB"

@@ -20,6 +20,12 @@ from paddle_seqpar.config.schema import Config, load_config
 
 HERE = Path(__file__).parent
 CONFIG = HERE.parents[1] / "configs" / "bench.yaml"
+REAL = CONFIG.with_name("real.yaml")
+# Our commands tune their allocator, so a peer gets the settings of glibc's that are best for what is measured.
+PEER_ALLOCATORS = {
+    "memory": {"MALLOC_MMAP_THRESHOLD_": "131072"},
+    "speed": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)},
+}
 
 
 @dataclass(frozen=True)
@@ -47,31 +53,40 @@ class Runner:
     def ranks(self) -> int:
         return 1 if self.gpus == 1 else 2
 
-    def ceiling(self, cores: int = 1) -> float | None:
+    def ceiling(self, cores: int = 1, target: str = "native") -> float | None:
         """The GFLOP/s of that many CPU cores at once, which may be less than that many times one's."""
         if self.gpus or not shutil.which("cc"):
             return None
         with tempfile.TemporaryDirectory() as scratch:
             program = Path(scratch, "ceiling")
-            self._last_line(["cc", "-O2", "-march=native", "-ffp-contract=fast", HERE / "ceiling.c", "-o", program])
+            self._last_line(["cc", "-O2", f"-march={target}", "-ffp-contract=fast", HERE / "ceiling.c", "-o", program])
             copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(cores)]
             return sum(float(copy.communicate()[0]) for copy in copies)
 
-    def attention(self, library: str, cases: list[dict[str, int]]) -> list[float]:
+    def attention(self, library: str, cases: list[dict[str, int]], **variables: str) -> list[float]:
         python = self.peer_python if library == "torch" else sys.executable
-        return json.loads(self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)]))
+        return json.loads(
+            self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)], variables)
+        )
 
-    def config(self, length: int, **keys: Any) -> Config:
-        return load_config(CONFIG, self._overrides(length, keys))
+    def config(self, length: int, source: Path = CONFIG, **keys: Any) -> Config:
+        return load_config(source, self._overrides(length, keys))
 
-    def train(self, length: int, clocked: bool = False, **keys: Any) -> Step:
-        """Our step on one long document, so that no attention is skipped."""
+    def train(
+        self,
+        length: int,
+        clocked: bool = False,
+        source: Path = CONFIG,
+        threads: int = 1,
+        document: int | None = None,
+        **keys: Any,
+    ) -> Step:
+        """Our step on one long document, so that no attention is skipped, or on packed ones of `document` tokens."""
         overrides = self._overrides(length, keys)
-        name = json.dumps(overrides, sort_keys=True)
+        name = json.dumps([source.name, threads, document, overrides], sort_keys=True)
         if name in self._steps and not clocked:
             return self._steps[name]
-        text = self.folder / "document.txt"
-        np.random.default_rng(0).integers(ord("a"), ord("z"), 8 * length, np.uint8).tofile(text)
+        text = self._write_text(length, document)
         overrides |= {"train_dataset_path": text, "output_dir": self.last_run, "data_cache_dir": self.last_run / "data"}
         shutil.rmtree(self.last_run, ignore_errors=True)
         program = ["-m", "paddle_seqpar", "train"]
@@ -79,31 +94,48 @@ class Runner:
             launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", self.ranks, "--host", "127.0.0.1"]
             program = [*launcher, "--log_dir", self.folder / "launcher", HERE / "timed_train.py"]
         flags = [word for key, value in overrides.items() for word in (f"--{key}", value)]
-        self._last_line([sys.executable, *program, CONFIG, *flags])
+        self._last_line([sys.executable, *program, source, *flags], {"OMP_NUM_THREADS": str(threads)})
         lines = [json.loads(line) for line in (self.last_run / "metrics.jsonl").read_text().splitlines()]
         step = Step(min(line["step_seconds"] for line in lines), lines[-1]["peak_memory_bytes"])
         self._steps.setdefault(name, step)
         return step
 
-    def peer_train(self, length: int, recipe: str) -> Step:
-        if (length, recipe) not in self._steps:
+    def peer_train(self, length: int, recipe: str, tuned_for: str = "speed") -> Step:
+        if (length, recipe, tuned_for) not in self._steps:
             fields = json.dumps(yaml.safe_load(CONFIG.read_text())["model"])
             torchrun = [self.peer_python, "-m", "torch.distributed.run", "--nproc_per_node", self.ranks]
             meeting = ["--rdzv_backend", "c10d", "--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
             line = self._last_line(
-                [*torchrun, *meeting, HERE / "deepspeed_step.py", self.device, length, recipe, fields]
+                [*torchrun, *meeting, HERE / "deepspeed_step.py", self.device, length, recipe, fields],
+                PEER_ALLOCATORS[tuned_for],
             )
-            self._steps[length, recipe] = Step(**json.loads(line))
-        return self._steps[length, recipe]
+            self._steps[length, recipe, tuned_for] = Step(**json.loads(line))
+        return self._steps[length, recipe, tuned_for]
+
+    def torch_train(self, source: Path, dtype: str) -> Step:
+        config = yaml.safe_load(source.read_text())
+        arguments = self.device, config["max_seq_len"], dtype, json.dumps(config["model"])
+        line = self._last_line([self.peer_python, HERE / "torch_step.py", *arguments], PEER_ALLOCATORS["speed"])
+        return Step(**json.loads(line))
+
+    def _write_text(self, length: int, document: int | None) -> Path:
+        letters = np.random.default_rng(0).integers(ord("a"), ord("z"), 8 * length, np.uint8)
+        if document is None:
+            letters.tofile(path := self.folder / "document.txt")
+            return path
+        texts = letters[: 2 * length].reshape(-1, document)[:, 1:]  # each gets an end token
+        path = self.folder / "documents.jsonl"
+        path.write_text("".join(json.dumps({"text": text.tobytes().decode()}) + "\n" for text in texts))
+        return path
 
     def _overrides(self, length: int, keys: dict[str, Any]) -> dict[str, Any]:
         return {"max_seq_len": length, "sep_parallel_size": self.ranks, "bf16": bool(self.gpus), **keys}
 
-    def _last_line(self, command: list[Any]) -> str:
+    def _last_line(self, command: list[Any], variables: dict[str, str] | None = None) -> str:
         words, log = [str(word) for word in command], self.folder / "last.log"
         # DeepSpeed builds an extension with the ninja that lies beside its Python.
         path = os.pathsep.join([os.path.dirname(words[0]), os.environ["PATH"]])
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": path}
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PATH": path} | (variables or {})
         with log.open("w") as errors:
             finished = subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=errors, text=True)
         if finished.returncode:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 
+from paddle_seqpar.config.schema import Config, load_config
+from paddle_seqpar.kernels.native import instruction_sets
 from paddle_seqpar.planning.costs import causal_pairs, matmul_weights
 
-from .runner import Runner, report
+from .runner import REAL, Runner, report
 
 BASE = {"length": 8192, "heads": 8, "kv_heads": 8, "dim": 64}
 VARIANTS = {
@@ -33,6 +36,9 @@ def kernel(runner: Runner) -> None:
     cases = [BASE | change for change in ({}, *VARIANTS.values())]
     ours, *variants = map(_gflops, cases, runner.attention("ours", cases))
     report("paddle_seqpar", f"{ours:.1f} GFLOP/s", *[f"{ours / ceiling:.0%} of {ceiling}"] if ceiling else [])
+    if "avx512" in instruction_sets() and (narrow := runner.ceiling(target="haswell")):
+        rate = _gflops(BASE, *runner.attention("ours", [BASE], PADDLE_SEQPAR_ISA="avx2"))
+        report("its AVX2 build", f"{rate:.1f} GFLOP/s", f"{rate / narrow:.0%} of {narrow}")
     for library in ("torch", "paddle"):
         rate = _gflops(BASE, *runner.attention(library, [BASE]))
         report(f"{library}'s own", f"{rate:.1f} GFLOP/s", f"ours is {ours / rate:.2f}x")
@@ -53,12 +59,32 @@ def threads(runner: Runner) -> None:
         report("the ceiling of two cores", f"{together:.1f} GFLOP/s", f"{together / alone:.2f}x one")
 
 
+def _work(config: Config) -> float:
+    """The operations of a step on one document, without any recomputation."""
+    model, length = config.architecture, config.max_seq_len
+    before, after, head = matmul_weights(model)
+    return (
+        6 * (model.num_layers * (before + after) + head) + 7 * length * model.hidden_size * model.num_layers
+    ) * length
+
+
+def real(runner: Runner) -> None:
+    """A training step of configs/real.yaml on one rank and one thread, beside transformers on torch"""
+    config, ceiling = load_config(REAL), runner.ceiling()
+    for dtype in ("float32", "bfloat16"):
+        train = partial(runner.train, config.max_seq_len, source=REAL, sep_parallel_size=1, bf16=dtype == "bfloat16")
+        ours, theirs = train().seconds, runner.torch_train(REAL, dtype).seconds
+        share = [f"{_work(config) / ours / 1e9 / ceiling:.0%} of {ceiling}"] if ceiling else []
+        report(f"paddle_seqpar, {dtype}", f"{ours:.2f} s", *share)
+        report(f"torch, {dtype}", f"{theirs:.2f} s", f"ours is {theirs / ours:.2f}x")
+        if not runner.gpus:
+            two = train(threads=2).seconds
+            report(f"paddle_seqpar, {dtype}, two threads", f"{two:.2f} s", f"{ours / two:.2f}x one")
+
+
 def step(runner: Runner) -> None:
     """A training step of configs/bench.yaml at 16,384 tokens, on ranks of one thread"""
-    ceiling, model = runner.ceiling(), runner.config(STEP_LENGTH).architecture
-    before, after, head = matmul_weights(model)
-    work = 6 * (model.num_layers * (before + after) + head) * STEP_LENGTH
-    work += 7 * STEP_LENGTH**2 * model.hidden_size * model.num_layers
+    ceiling, work = runner.ceiling(), _work(runner.config(STEP_LENGTH))
 
     def compare(label: str, seconds: float, recipe: str) -> None:
         peer = runner.peer_train(STEP_LENGTH, recipe).seconds
@@ -79,6 +105,8 @@ def step(runner: Runner) -> None:
     offloaded = runner.train(STEP_LENGTH, recompute=True, offload="disk").seconds
     report("paddle_seqpar, recompute", f"{kept:.2f} s", f"disk adds {offloaded / kept - 1:.1%}")
     compare("paddle_seqpar, recompute and disk offload", offloaded, "lean")
+    parked = runner.train(STEP_LENGTH, recompute=True, offload="disk", offload_model=True).seconds
+    report("the same with offload_model", f"{parked:.2f} s", f"adds {parked / kept - 1:.1%} in all")
     if runner.ranks > 1:
         alone = runner.train(STEP_LENGTH, sep_parallel_size=1).seconds
         report("paddle_seqpar on one rank", f"{alone:.2f} s", f"two are {alone / plain:.2f}x")
