@@ -19,6 +19,7 @@ from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .integrations.paddleformers import paddleformers_attention as paddleformers_attention
 from .models.build import build_model as build_model
+from .models.lora import add_lora as add_lora
 from .offload.disk import DiskStore as DiskStore
 from .offload.host import HostStore as HostStore
 from .offload.store import DeviceStore as DeviceStore

@@ -74,6 +74,12 @@ def read_box(folder: Path, name: str, tensor: StoredTensor, start: Sequence[int]
         raise damaged(folder, f"its blocks do not cover {name} exactly once")
 
 
+def read_whole(folder: Path, name: str, tensor: StoredTensor, dtype: Any = np.float32) -> np.ndarray:
+    whole = np.empty(tensor.shape, dtype)
+    read_box(folder, name, tensor, [0] * whole.ndim, whole)
+    return whole
+
+
 def _read_block(folder: Path, name: str, block: Block) -> np.ndarray:
     path = folder / block.file
     try:

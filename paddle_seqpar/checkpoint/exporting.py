@@ -7,7 +7,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,10 +22,13 @@ from ..config.types import brief, user_path
 from ..data import load_tokenizer
 from ..data.prompts import chat_stops, special_ids
 from ..errors import UsageError
-from .blocks import read_box
+from ..planning.seeds import derive_seed, normal_part
+from .adapters import AdapterWeights, check_same_base, stored_adapters
+from .blocks import read_whole
 from .huggingface import PretrainedWeights, Weight, name_table
 from .huggingface.files import DTYPES, Read, write_weights
-from .manifest import check_files, read_manifest
+from .huggingface.peft import read_peft, write_peft
+from .manifest import SAMPLED_ELEMENTS, Adapters, WeightSamples, check_files, read_manifest
 from .model_match import check_same_model, with_saved_head
 from .run_folder import find_checkpoint, make_durable, warn_of_no_checkpoint, writing
 
@@ -41,10 +44,12 @@ def export(
     dtype: str | None = None,
     max_shard_size: int = SHARD_BYTES,
     overwrite: bool = False,
+    merge_lora: bool = True,
 ) -> None:
     """Writes the config's checkpoint, or else its pretrained weights, with the model's config and tokenizer.
 
-    Call it in one process. The folder appears whole or not at all. `dtype` is the config's by default.
+    Call it in one process. The folder appears whole or not at all. `dtype` is the config's by default. LoRA's
+    adapters are added into the weights or, with `merge_lora=False`, written alone, as a folder that peft loads.
     """
     config = load_config(config)
     config = with_saved_head(config, find_checkpoint(config), warn=True)
@@ -53,16 +58,26 @@ def export(
         raise UsageError(f"the dtype to export is {brief(dtype)}, but must be one of {', '.join(DTYPES)}")
     folder = Path(os.path.realpath(user_path(export_dir)))
     _check_target(config, folder, overwrite)
-    tensors, read = _open_weights(config)
+    tensors, read, adapters = _open_weights(config)
+    if not (merge_lora or adapters):
+        raise UsageError("merge_lora is false, but there are no LoRA adapters to export; train with lora: true first")
+
+    def merged(weight: Weight) -> np.ndarray:
+        return adapters.merged(weight.name, lambda: read(weight)) if adapters else read(weight)
+
     tokenizer = load_tokenizer(config)
     with writing(f"export to {folder}"), _draft_of(folder, overwrite) as draft:
-        write_weights(draft, tensors, read, dtype, max_shard_size)
-        _write_configs(draft, config, dtype, chat_stops(config, tokenizer))
+        if adapters and not merge_lora:
+            _write_adapters(draft, config, adapters, dtype)
+        else:
+            write_weights(draft, tensors, merged, dtype, max_shard_size)
+            _write_configs(draft, config, dtype, chat_stops(config, tokenizer))
         tokenizer.save(draft)
         _tell_tokenizer_the_range(draft / "tokenizer_config.json", config)
 
 
-def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read]:
+def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read, AdapterWeights | None]:
+    """The tensors to write, how to read each without any adapters, and those."""
     table, checkpoint = name_table(config.architecture), find_checkpoint(config)
     if checkpoint is None:
         if not config.model_name_or_path:
@@ -71,24 +86,65 @@ def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read]:
                 f"there is nothing to export, as output_dir {cause}; "
                 "train first, or name a checkpoint with --resume_from_checkpoint"
             )
-        pretrained = PretrainedWeights.of(config)
+        pretrained, adapters = PretrainedWeights.of(config), read_peft(config, True) if config.lora_path else None
         warn_of_no_checkpoint(config)
-        logger.info(f"Exporting {config.model_name_or_path} untrained, as there is no checkpoint")
+        state = f"with the adapters of {config.lora_path}" if adapters else "untrained"
+        logger.info(f"Exporting {config.model_name_or_path} {state}, as there is no checkpoint")
         pretrained.report()
-        kept = {name: parts for name, parts in table.by_stored_name().items() if parts[0].name not in pretrained.fresh}
-        return kept, lambda weight: pretrained.read(weight.name)
+        absent = set(pretrained.fresh).difference(adapters.tensors if adapters else ())
+        kept = {name: parts for name, parts in table.by_stored_name().items() if parts[0].name not in absent}
+        return kept, lambda weight: pretrained.read(weight.name), adapters
 
     manifest = read_manifest(checkpoint)
-    check_same_model(checkpoint, manifest, config.architecture, {w.name: w.shape for w in table.weights})
+    base = manifest.adapters.base_weights.values if manifest.adapters else {}
+    shapes: dict[str, Sequence[int]] = {w.name: w.shape for w in table.weights if w.name not in base}
+    saved = stored_adapters(checkpoint, manifest)
+    for weight in table.weights:
+        if adapter := saved.get(layer := weight.name.removesuffix(".weight")):
+            shapes[f"{layer}.lora_A"] = weight.shape[0], adapter.rank
+            shapes[f"{layer}.lora_B"] = adapter.rank, weight.shape[-1]
+    check_same_model(checkpoint, manifest, config.architecture, shapes)
     check_files(checkpoint, manifest, with_optimizer=False)
     logger.info(f"Exporting {checkpoint}")
+    if manifest.adapters:
+        read = _open_base(config, checkpoint, manifest.adapters)
+        return table.by_stored_name(), read, AdapterWeights.of_checkpoint(checkpoint, manifest)
+    return table.by_stored_name(), lambda w: read_whole(checkpoint, w.name, manifest.weights[w.name]), None
 
-    def read(weight: Weight) -> np.ndarray:
-        whole = np.empty(weight.shape, np.float32)
-        read_box(checkpoint, weight.name, manifest.weights[weight.name], [0] * whole.ndim, whole)
-        return whole
 
-    return table.by_stored_name(), read
+def _open_base(config: Config, checkpoint: Path, record: Adapters) -> Read:
+    """The weights that the checkpoint's adapters were trained on: the pretrained ones, and those drawn from a seed."""
+    pretrained = PretrainedWeights.of(config) if config.model_name_or_path else None
+
+    def read(weight: Weight, index: tuple[slice, ...] | None = None) -> np.ndarray:
+        index = index or tuple(map(slice, [0] * len(weight.shape), weight.shape))
+        if pretrained and weight.name not in pretrained.fresh:
+            return pretrained.read(weight.name, index)
+        if len(weight.shape) == 1:  # a norm's weight, or a bias
+            return np.full(weight.shape, weight.name.endswith("weight"), np.float32)[index]
+        std = np.float32(config.architecture.init_std_of(weight.name))
+        return normal_part(derive_seed(record.seed or 0, weight.name), weight.shape, std, index)
+
+    samples = {}
+    for weight in name_table(config.architecture).weights:
+        if weight.name in record.base_weights.values:
+            first = (*[slice(0, 1)] * (len(weight.shape) - 1), slice(0, min(SAMPLED_ELEMENTS, weight.shape[-1])))
+            samples[weight.name] = np.nan_to_num(read(weight, first)).ravel().tolist()
+    check_same_base(checkpoint, record, WeightSamples(precision=0.0, values=samples))
+    return read
+
+
+def _write_adapters(folder: Path, config: Config, adapters: AdapterWeights, dtype: str) -> None:
+    write_peft(folder, config, adapters, dtype)
+    if not config.model_name_or_path:
+        logger.warning("These adapters belong to weights that were drawn from a seed, which peft cannot load")
+        return
+    if config.model:
+        logger.warning(f"A peft folder holds no config, so give the base model {brief(config.model)} when you load it")
+    if fresh := [name for name in PretrainedWeights.of(config).fresh if name not in adapters.tensors]:
+        logger.warning(
+            f"Neither the base model nor the adapters hold {', '.join(fresh)}; --merge_lora true writes them"
+        )
 
 
 def _check_target(config: Config, folder: Path, overwrite: bool) -> None:
@@ -98,7 +154,7 @@ def _check_target(config: Config, folder: Path, overwrite: bool) -> None:
         raise UsageError(f"export_dir {folder} is a file; name a new folder")
     if folder == Path.cwd() or os.path.ismount(folder):
         raise UsageError(f"export_dir {folder} is the current folder or a mount point; name a new folder inside it")
-    for source in {config.model_name_or_path, config.tokenizer_source} - {None, "bytes"}:
+    for source in {config.model_name_or_path, config.tokenizer_source, config.lora_path} - {None, "bytes"}:
         if folder.samefile(model_folder(str(source))):
             raise UsageError(f"export_dir {folder} is where the model or its tokenizer comes from; name a new folder")
     for path in sorted(folder.iterdir()):

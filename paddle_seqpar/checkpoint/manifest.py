@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,6 +17,8 @@ FORMAT = 2
 MANIFEST_NAME = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
 MAX_AXES = 9
+SAMPLED_ELEMENTS = 4
+_FLOAT16_STEP = 2**-24  # between its smallest numbers
 
 Size = Annotated[int, Field(ge=0, lt=2**63)]
 Count = Annotated[int, Field(ge=1, lt=2**63)]
@@ -61,11 +64,29 @@ class DataRecord(_Record):
     first_batch_size: Count
 
 
-class Adapters(_Record):
-    """Marks a checkpoint whose `weights` are only adapters. The other weights are the base model's."""
+class WeightSamples(_Record):
+    """The first few elements of parameters, by name. They are the same at any layout, and tell models apart."""
 
-    base_model: str
-    settings: dict[str, Any]
+    precision: float  # the relative rounding of the dtype that they were held in
+    values: dict[str, list[float]]
+
+    def first_difference(self, other: WeightSamples) -> str | None:
+        """The first of these parameters that `other` lacks, or has with other values."""
+        precision = max(self.precision, other.precision)
+        for name, values in self.values.items():
+            pairs = zip(values, other.values.get(name, [math.nan]))
+            if not all(math.isclose(a, b, rel_tol=precision, abs_tol=_FLOAT16_STEP) for a, b in pairs):
+                return name
+        return None
+
+
+class Adapters(_Record):
+    """Marks a checkpoint whose `weights` are only what LoRA trains. The others are the base model's."""
+
+    base_model: str | None  # None for weights drawn from `seed`; both are None for a model of the user's own
+    seed: Size | None
+    base_weights: WeightSamples
+    alphas: dict[str, Annotated[float, Field(gt=0)]]  # by the name of each adapted layer
 
 
 class Progress(_Record):

@@ -55,7 +55,12 @@ def check_same_model(
 
 def with_saved_head(config: Config, checkpoint: Path | None, warn: bool = False) -> Config:
     """The config with what training may have taken from the data or the tokenizer: the classes and the vocabulary."""
-    saved = (read_manifest(checkpoint).model or {}) if checkpoint else {}
+    manifest = read_manifest(checkpoint) if checkpoint else None
+    saved = (manifest and manifest.model) or {}
+    if manifest and manifest.adapters and "lora" in config.model_fields_set and not config.lora:
+        raise UsageError(
+            f"lora is false, but {checkpoint} holds LoRA adapters; remove lora, or name another output_dir"
+        )
     own = {name for name, value in canonical_keys(config.model, {}).items() if value is not None}
     head = {}
     grew = saved.get("vocab_size", 0) > config.architecture.vocab_size

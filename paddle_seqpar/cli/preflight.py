@@ -32,9 +32,10 @@ def check_weights(config: Config, checkpoint: Path | None) -> None:
     from ..checkpoint.huggingface import PretrainedWeights
     from ..checkpoint.manifest import check_files, read_manifest
 
-    if checkpoint:
-        check_files(checkpoint, read_manifest(checkpoint), with_optimizer=False)
-    elif config.model_name_or_path:
+    manifest = read_manifest(checkpoint) if checkpoint else None
+    if checkpoint and manifest:
+        check_files(checkpoint, manifest, with_optimizer=False)
+    if config.model_name_or_path and (manifest is None or manifest.adapters):
         PretrainedWeights.of(config)
 
 

@@ -80,6 +80,18 @@ class Architecture:
         """Whether it is a decoder alone."""
         return self.causal and not self.encoder_layers
 
+    def init_std_of(self, name: str) -> float:
+        """T5 starts each matrix at one over the root of its fan-in. The queries' makes up for the unscaled scores."""
+        if not self.encoder_layers:
+            return self.init_std
+        fan_in = {
+            "embedding.tokens": 1,
+            "q_proj": self.hidden_size * self.head_dim,
+            "o_proj": self.num_heads * self.head_dim,
+            "down_proj": self.intermediate_size,
+        }
+        return self.init_std * next((n for layer, n in fan_in.items() if layer in name), self.hidden_size) ** -0.5
+
     def is_causal(self, layer: int) -> bool:
         return self.causal and layer >= self.encoder_layers
 

@@ -30,7 +30,9 @@ NAMED_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 _SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, NAMED_CHAT_TEMPLATES)
 SINGLE_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
-MODEL_FILES = (*_SMALL_FILES, SINGLE_NAME, "model-*.safetensors", INDEX_NAME)
+ADAPTER_CONFIG_NAME = "adapter_config.json"
+ADAPTER_WEIGHTS_NAME = "adapter_model.safetensors"
+MODEL_FILES = (*_SMALL_FILES, SINGLE_NAME, "model-*.safetensors", INDEX_NAME, ADAPTER_CONFIG_NAME, ADAPTER_WEIGHTS_NAME)
 
 
 def model_folder(name_or_path: str | Path, weight_files: Sequence[str] = ()) -> Path:

@@ -64,6 +64,8 @@ Encoding = Annotated[str, AfterValidator(_encoding)]
 Paths = Annotated[tuple[UserPath, ...], BeforeValidator(as_list)]
 Numbers = Annotated[tuple[NonNegative, ...], BeforeValidator(comma_list)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(comma_list)]
+Alpha = Annotated[Positive | None, BeforeValidator(lambda value: None if str(value) == "-1" else value)]
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if str(value) in ("-1", "0") else value)]
 Offload = Annotated[Literal["none", "host", "disk"], _synonyms(false="none", no="none", off="none")]
 Schedule = Annotated[Literal["linear", "cosine", "constant"], _synonyms(constant_with_warmup="constant")]
@@ -80,6 +82,17 @@ class ModelKeys(Settings):
     model: dict[str, Any] = key({}, "Hugging Face config fields, with model_type; overrides the pretrained config")
     model_name_or_path: NameOrPath | None = key(None, "a pretrained model: its folder, or its name on the hub")
     tokenizer: NameOrPath | None = key(None, "bytes, a folder or a hub name; unset: the pretrained model's, else bytes")
+
+
+class AdapterKeys(Settings):
+    """LoRA"""
+
+    lora: bool = key(False, "freeze the model, and train low-rank adapters on its linear layers")
+    lora_rank: Annotated[Count, Field(le=4096)] = key(8, "the inner size of each adapter")
+    lora_alpha: Alpha = key(None, "an adapter's output is multiplied by this over lora_rank; unset: twice lora_rank")
+    lora_dropout: Fraction = key(0.0, "dropout on the adapters' input")
+    lora_target_modules: Names = key((), "the layers to adapt, like q_proj,v_proj; unset: every linear of the blocks")
+    lora_path: NameOrPath | None = key(None, "adapters to start from: a folder that peft wrote, or its name on the hub")
 
 
 class DataKeys(Settings):
@@ -168,4 +181,4 @@ class OutputKeys(Settings):
     logging_dir: UserPath | None = key(None, "the folder for those; unset: output_dir/tensorboard or /visualdl")
 
 
-KEY_GROUPS = (ModelKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)
+KEY_GROUPS = (ModelKeys, AdapterKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from .architecture import MAX_HEAD_DIM, Architecture
 from .families import FAMILIES, Family
 from .files import read_yaml
-from .keys import ALIASES, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
+from .keys import ALIASES, AdapterKeys, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
 from .model import resolve_family, unused_fields
 from .paddleformers import translate_keys
 from .rope import scaled_range
@@ -24,7 +24,7 @@ BYTE_EOS_ID = 256
 BYTE_PAD_ID = 257
 
 
-class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
+class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, AdapterKeys, ModelKeys):
     """All the keys. Make one with `load_config`; each command `require`s the ones that it needs."""
 
     keys_without_effect: dict[str, str] = Field(default={})  # PaddleFormers' keys that were given, with the reason
@@ -41,6 +41,10 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
     def evaluates_in_training(self) -> bool:
         asked = self.has_eval_data or self.eval_steps or self.evaluation_strategy == "epoch"
         return bool(asked) and self.evaluation_strategy != "no"
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.lora or bool(self.lora_path)
 
     @property
     def architecture(self) -> Architecture:
@@ -116,6 +120,11 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
             "chat_template": (not model.is_language_model, "only decoders read chats"),
             "offload_dir": (self.offload != "disk", "offload is not disk"),
             "offload_device_budget": (self.offload == "none", "offload is none"),
+            **dict.fromkeys(("lora_rank", "lora_alpha", "lora_dropout"), (not self.has_adapters, "lora is false")),
+            "lora_target_modules": (
+                not self.lora or self.lora_path,
+                "lora_path decides the layers" if self.lora_path else "lora is false",
+            ),
             "scale_loss": (not self.fp16, "fp16 is false"),
             "min_lr": (self.lr_scheduler_type == "constant", "lr_scheduler_type is constant"),
             "warmup_ratio": (self.warmup_steps, "warmup_steps is set"),
@@ -149,6 +158,8 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ModelKeys):
             raise UsageError("bf16 and fp16 are both true; choose one")
         if self.offload_model and self.offload == "none":
             raise UsageError("offload_model is true, but offload is none; set offload to host or disk")
+        if self.lora_path and "lora" in self.model_fields_set and not self.lora:
+            raise UsageError("lora is false, but lora_path is set; remove one of them")
         if self.min_lr > self.learning_rate:
             raise UsageError(f"min_lr is {self.min_lr}, but must not be above learning_rate ({self.learning_rate})")
         if self.max_seq_len < 2:

@@ -21,7 +21,7 @@ from ..context_parallel.row_indices import ROW_INDICES
 from ..distributed import Mesh, agreement
 from ..errors import UsageError
 from ..kernels import upload, widen
-from ..planning.masks import PADDING
+from ..planning.masks import PADDING, Documents, RowIndices
 
 
 class ShardedBatch:
@@ -145,28 +145,21 @@ class TokenLabels:
         return np.where(self._places < 0, -1, self._places + self._shift).astype(np.int64)
 
 
-def previous_tokens(document_ids: np.ndarray, row_indices: np.ndarray) -> np.ndarray:
+def previous_tokens(document_ids: np.ndarray, mask: RowIndices) -> np.ndarray:
     """`[batch, length]`: the place of the last token before each one that it sees under a causal mask, or -1.
 
     That is the token which predicts it. Where answers share a prompt, the prompt's last token precedes them all.
     """
-    rows, length = document_ids.shape
-    places = np.arange(length)
-    follows = (np.diff(document_ids, prepend=PADDING) == 0) & (document_ids != PADDING)
-    previous = np.where(follows, places - 1, -1)
-    bounds = row_indices.reshape(len(row_indices), -1, length, row_indices.shape[3] if row_indices.ndim == 4 else 1)
-    for row, own in enumerate(np.broadcast_to(bounds[:, 0], (rows, *bounds.shape[2:]))):
-        # A key is hidden from the queries in [start, stop).
-        start, stop = own[:, 0], own[:, 1] if own.shape[1] > 1 else np.full(length, length)
-        after_gap = np.flatnonzero(follows[row, 1:] & (start[:-1] <= places[1:]) & (places[1:] < stop[:-1])) + 1
-        latest_start, earliest_stop = np.maximum.accumulate(start), np.minimum.accumulate(stop)
-        for place in after_gap.tolist():
-            reach, seen = 1, places[:0]
-            while not seen.size and (latest_start[place - 1] > place or earliest_stop[place - 1] <= place):
-                keys = places[max(place - (reach := 4 * reach), 0) : place]
-                seen = keys[(start[keys] > place) | (stop[keys] <= place)]
-            is_found = seen.size and document_ids[row, seen[-1]] == document_ids[row, place]
-            previous[row, place] = seen[-1] if is_found else -1
+    places, starts = np.arange(document_ids.shape[1]), Documents(document_ids).extent_of(document_ids)[0]
+    follows = (starts < places) & (document_ids != PADDING)
+    adjacent = np.roll(mask.runs.hold(places + 1, places + 2).any(axis=1), 1, axis=1)
+    previous = np.where(follows & adjacent, places - 1, -1)
+    for row, place in np.argwhere(follows & ~adjacent).tolist():
+        first, own = place, mask.runs.at(slice(row, row + 1)) if len(mask.runs.first) > 1 else mask.runs
+        while previous[row, place] < 0 and first > starts[row, place]:
+            first = max(2 * first - place - 64, starts[row, place])  # twice as far back each time
+            seen = np.flatnonzero(own.at(..., slice(first, place)).hold(place, place + 1).any(axis=1))
+            previous[row, place] = first + seen[-1] if seen.size else -1
     return previous
 
 

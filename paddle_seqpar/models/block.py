@@ -95,7 +95,8 @@ class Block(nn.Layer):
     def unread_linears(self) -> list[nn.Layer]:
         """Those whose outputs are only rotated or added. A hook or a wrapper could do more with them."""
         layers = self.sublayers()
-        if any(has_forward_hooks(x) or "forward" in vars(x) or type(x) not in _OWN_LAYERS for x in layers):
+        kinds = {vars(type(x)).get("without_lora", type(x)) for x in layers}
+        if kinds.difference(_OWN_LAYERS) or any(has_forward_hooks(x) or "forward" in vars(x) for x in layers):
             return []
         qkv = [] if self.architecture.qk_norm else [getattr(self.attention, f"{role}_proj") for role in "qkv"]
         return qkv if self.architecture.post_norm else [*qkv, self.mlp.down_proj]

@@ -10,6 +10,7 @@ import paddle
 
 from .. import distributed
 from ..checkpoint.huggingface import PretrainedWeights
+from ..checkpoint.huggingface.peft import base_model_name, read_peft
 from ..config.architecture import Architecture
 from ..config.schema import Config, ConfigSource, load_config
 from ..distributed import Mesh
@@ -18,19 +19,20 @@ from ..errors import UsageError
 from ..offload import DeviceStore, open_store
 from .bert import Classifier, PretrainingHead
 from .block import Settings
+from .lora import add_lora, load_adapters
 from .objectives import CausalLM, Classification, MaskedLM
 from .parameters import fill, initialize
 from .t5 import T5
-from .transformer import Transformer
+from .transformer import Origin, Transformer
 
 
 def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     """The model of a YAML file or mapping, on the mp, sep and pp groups that fleet has now.
 
     Its weights are those of `model_name_or_path`, or else depend on the config's seed alone. Pass `weights=False` to
-    skip them when a checkpoint is about to be loaded. It is ready for `fleet.distributed_model`; under mp, train it
-    with `Engine` or call `register_sequence_parallel_allreduce_hooks` on it. With `sharding: stage3` or
-    `offload_model`, no rank ever holds all the weights, and only `Engine` can train it.
+    skip them when a checkpoint is about to be loaded; with `lora` they are needed anyway. It is ready for
+    `fleet.distributed_model`; under mp, train it with `Engine` or call `register_sequence_parallel_allreduce_hooks` on
+    it. With `sharding: stage3` or `offload_model`, no rank ever holds all the weights, and only `Engine` can train it.
     """
     config = load_config(config)
     architecture, mesh = config.architecture, Mesh.current()
@@ -51,10 +53,16 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
         model = _new_model(architecture, settings, mesh)
     if config.splits_weights or config.sharding == "stage2":
         _shard(model, config)
+    model.origin, weights = Origin(base_model_name(config), config.seed), weights or config.has_adapters
     if weights and config.model_name_or_path:
         _load_pretrained(model, config)
     elif weights:
-        initialize(model.named_parameters(), config.seed, architecture.init_std)
+        initialize(model.named_parameters(), config.seed, architecture.init_std_of)
+    if config.lora_path:
+        with distributed.agreement(mesh.world, "loading lora_path"):
+            load_adapters(model, read_peft(config, warn=mesh.world.rank == 0))
+    elif config.lora:
+        add_lora(model, config.lora_rank, config.lora_alpha, config.lora_target_modules or None, config.lora_dropout)
     return model
 
 
@@ -97,7 +105,7 @@ def _load_pretrained(model: paddle.nn.Layer, config: Config) -> None:
         pretrained = PretrainedWeights.of(config)
         for name, parameter in model.named_parameters():
             if name in pretrained.fresh:
-                initialize([(name, parameter)], config.seed, config.architecture.init_std)
+                initialize([(name, parameter)], config.seed, config.architecture.init_std_of)
             else:
                 fill(parameter, partial(pretrained.read, name))
     if distributed.world_group().rank == 0:

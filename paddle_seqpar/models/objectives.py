@@ -77,8 +77,8 @@ class CausalLM(Objective):
         batch = {"labels": batch["input_ids"], **batch}
         batch["labels"] = checked_ids(batch, "labels", model.architecture.vocab_size)
         sharded = _sharded(model, batch, shift_labels=True)
-        if ROW_INDICES in batch:
-            previous = previous_tokens(sharded.document_ids, batch[ROW_INDICES])
+        if sharded.row_indices is not None:
+            previous = previous_tokens(sharded.document_ids, sharded.row_indices)
             _warn_of_window(previous, sharded, model.architecture)
             labels = TokenLabels(sharded, given=batch, predictors=previous)
         else:

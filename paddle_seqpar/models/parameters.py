@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,9 +14,7 @@ from .. import distributed
 from ..distributed.sharding import rows_to_fill
 from ..kernels import cast, resized
 from ..planning.masks import Span
-from ..planning.seeds import derive_seed
-
-_TILE = 1024  # random weights come in tiles of this edge, so that a rank draws only those that it holds
+from ..planning.seeds import derive_seed, normal_part
 
 
 class Placement(NamedTuple):
@@ -64,24 +61,12 @@ def fill(parameter: Tensor, read: Callable[[tuple[slice, ...]], np.ndarray]) -> 
         paddle.assign(cast(paddle.to_tensor(values), parameter.dtype), target)
 
 
-def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std: float) -> None:
+def initialize(parameters: Iterable[tuple[str, Tensor]], seed: int, std_of: Callable[[str], float]) -> None:
     """Draw every matrix from a normal distribution, keyed by the seed and its name, so alike at every layout.
 
-    A parameter's own `init_std` overrides `std`. Vectors keep the constant that they were made with.
+    Vectors keep the constant that they were made with.
     """
     for name, parameter in parameters:
         if parameter.ndim == 2:
-            spread = np.float32(getattr(parameter, "init_std", std))
-            fill(parameter, partial(_normal, derive_seed(seed, name), placement(parameter).whole_shape, spread))
-
-
-def _normal(seed: int, shape: tuple[int, ...], std: np.float32, index: tuple[slice, ...]) -> np.ndarray:
-    rows, columns = index
-    top, left = (part.start - part.start % _TILE for part in (rows, columns))
-    covered = np.empty((rows.stop - top, columns.stop - left), np.float32)
-    for row, column in product(range(top, rows.stop, _TILE), range(left, columns.stop, _TILE)):
-        extent = (min(_TILE, shape[0] - row), min(_TILE, shape[1] - column))
-        tile = np.random.default_rng([seed, row, column]).standard_normal(extent, np.float32)
-        target = covered[row - top : row - top + _TILE, column - left : column - left + _TILE]
-        target[:] = tile[: target.shape[0], : target.shape[1]]
-    return covered[rows.start - top :, columns.start - left :] * std
+            spread = np.float32(std_of(name))
+            fill(parameter, partial(normal_part, derive_seed(seed, name), placement(parameter).whole_shape, spread))

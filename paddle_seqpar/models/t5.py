@@ -32,8 +32,6 @@ class T5(Transformer):
             self.encoder_norm = EncoderNorm(architecture)
         if split < own.stop:
             self.decoder_positions = DistanceBias(architecture, mesh.mp, causal=True, is_copy=own.start > split)
-        for name, parameter in self.named_parameters():
-            parameter.init_std = architecture.init_std * _fan_in(name, architecture) ** -0.5
 
     def new_block(self, index: int) -> Block:
         kind = DecoderBlock if self.architecture.reads_source(index) else Block
@@ -154,14 +152,3 @@ def bucket_of(distances: np.ndarray, buckets: DistanceBuckets, causal: bool) -> 
     growth = np.log(sizes.clip(near) / near) / np.log(buckets.max_distance / near)
     far = near + (growth * (count - near) + 1e-9).astype(np.int64)  # a bucket's edge can round to just below itself
     return np.where(sizes < near, sizes, far.clip(max=count - 1)) + (0 if causal else count * (distances > 0))
-
-
-def _fan_in(name: str, architecture: Architecture) -> int:
-    """T5 starts each matrix at one over the root of this. The queries' makes up for the unscaled scores."""
-    by_layer = {
-        "embedding.tokens": 1,
-        "q_proj": architecture.hidden_size * architecture.head_dim,
-        "o_proj": architecture.num_heads * architecture.head_dim,
-        "down_proj": architecture.intermediate_size,
-    }
-    return next((size for layer, size in by_layer.items() if layer in name), architecture.hidden_size)

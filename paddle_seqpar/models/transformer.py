@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor, nn
@@ -38,8 +38,17 @@ def stage_layers(layers: int, stages: int, stage: int) -> Span:
     return Span(stage * each + min(stage, odd), (stage + 1) * each + min(stage + 1, odd))
 
 
+class Origin(NamedTuple):
+    """Where a model's weights came from: a pretrained model's name, and the seed that drew any others."""
+
+    base_model: str | None
+    seed: int
+
+
 class Transformer(nn.Layer):
     """Of `embedding`, `layers` and `head`, a rank builds only its own pipeline stage's, under their usual names."""
+
+    origin = Origin(None, 0)
 
     def __init__(
         self,

@@ -120,15 +120,18 @@ class RowSequenceParallelLinear(stock.RowSequenceParallelLinear):
         self.mp_scale = None  # the fused path adds the bias on one rank, and so needs no scaling
 
     def forward(self, x: Tensor) -> Tensor:
-        group = self.model_parallel_group
-        if not self.input_is_parallel:
-            if x.shape[-1] != self.in_features:
-                raise UsageError(
-                    f"The input has {x.shape[-1]} features, but in_features is {self.in_features}. "
-                    "If each rank passes only its own part, set input_is_parallel=True."
-                )
-            x = ScatterOp.apply(x, -1, group)
+        x, group = self.own_features(x), self.model_parallel_group
         return row_linear(x, self.weight, self.bias, group, self.sequence_axis, self.fuse_matmul_bias)
+
+    def own_features(self, x: Tensor) -> Tensor:
+        if self.input_is_parallel:
+            return x
+        if x.shape[-1] != self.in_features:
+            raise UsageError(
+                f"The input has {x.shape[-1]} features, but in_features is {self.in_features}. "
+                "If each rank passes only its own part, set input_is_parallel=True."
+            )
+        return ScatterOp.apply(x, -1, self.model_parallel_group)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         return describe_shards(self, {"weight": 0}, self.model_parallel_group, structured_name_prefix)

@@ -39,7 +39,8 @@ def mark_split(parameter: Tensor, group: Group, axis: int) -> Tensor:
 
 
 def describe_shards(layer: paddle.nn.Layer, axes: Mapping[str, int], group: Group, prefix: str) -> dict[str, Any]:
-    """The layer's state for Paddle's distributed checkpoints; `axes` names the split parameters."""
+    """The layer's state for Paddle's distributed checkpoints; `axes` names the split parameters, but for LoRA's."""
+    axes = {name: x.split_axis for name, x in layer.state_dict().items() if hasattr(x, "split_axis")} | dict(axes)
     return {
         prefix + name: shard_weight(prefix + name, tensor, axes[name], group)
         if name in axes

@@ -15,7 +15,7 @@ from paddle import Tensor
 
 from .. import distributed, kernels
 from ..checkpoint.blocks import BlockWriter, read_box
-from ..checkpoint.manifest import MANIFEST_NAME, Manifest, Progress, StoredTensor, check_files, read_manifest
+from ..checkpoint.manifest import MANIFEST_NAME, Adapters, Manifest, Progress, StoredTensor, check_files, read_manifest
 from ..checkpoint.model_match import another_model, architecture_fields, check_same_model
 from ..checkpoint.run_folder import make_durable, partial_path, writing
 from ..config.types import brief, user_path
@@ -25,6 +25,7 @@ from ..kernels import HALF_DTYPES
 from ..models import placement
 from ..offload import DiskStore
 from ..planning.masks import Span
+from .base_weights import describe_adapters, match_adapters
 from .optimizer import MeshOptimizer, is_first_copy
 from .update_rules import State
 
@@ -44,6 +45,7 @@ def save_checkpoint(
 ) -> None:
     """Every rank writes what it owns into a hidden folder, which gets its name only when it is whole."""
     world, partial, action = optimizer.mesh.world, partial_path(path), f"save {path}"
+    adapters = describe_adapters(model, optimizer.parameters, optimizer.mesh)
     with distributed.agreement(world, "saving a checkpoint"), writing(action):
         if world.rank == 0:
             if os.path.lexists(path) and (not path.is_dir() or any(path.iterdir())):
@@ -53,12 +55,17 @@ def save_checkpoint(
     try:
         with distributed.agreement(world, "saving a checkpoint"), writing(action):
             partial.mkdir(parents=True, exist_ok=True)
-            written = _write_own_part(partial, model, optimizer)
+            written = _write_own_part(partial, _tensors(model, adapters), optimizer)
         parts = distributed.gather_json(written, world)
         with distributed.agreement(world, "saving a checkpoint"), writing(action):
             if world.rank == 0:
                 architecture = architecture_fields(getattr(model, "architecture", None))
-                header = {"model": model_fields, "architecture": architecture, "progress": progress}
+                header = {
+                    "model": model_fields,
+                    "architecture": architecture,
+                    "adapters": adapters,
+                    "progress": progress,
+                }
                 _publish(partial, path, Manifest.model_validate(header | _merged(parts)))
     except StorageError:
         if world.rank == 0:
@@ -68,18 +75,24 @@ def save_checkpoint(
 
 
 def load_weights(model: Any, checkpoint: str | os.PathLike[str]) -> None:
-    """Loads a checkpoint's weights, saved at any layout, into this rank's part of `model`. All ranks must call it."""
+    """Loads a checkpoint's weights, saved at any layout, into this rank's part of `model`. All ranks must call it.
+
+    For a checkpoint of LoRA adapters, the model must have the base weights. It gets the adapters if it has none.
+    """
     load_checkpoint(user_path(checkpoint), model, None)
 
 
 @paddle.no_grad()
 def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> Progress:
-    mesh, tensors = distributed.Mesh.current(), _tensors(model)
-    own_shapes = {name: _box(tensor).whole_shape for name, tensor in tensors.items()}
-    shapes = {name: shape for stage in distributed.gather_json(own_shapes, mesh.pp) for name, shape in stage.items()}
+    mesh = distributed.Mesh.current()
     with distributed.agreement(mesh.world, "loading a checkpoint") as facts:
         manifest = read_manifest(path)
         facts["the checkpoint's step"] = manifest.progress.global_step
+    match_adapters(path, manifest, model, mesh, may_attach=optimizer is None)
+    tensors = _tensors(model, manifest.adapters)
+    own_shapes = {name: _box(tensor).whole_shape for name, tensor in tensors.items()}
+    shapes = {name: shape for stage in distributed.gather_json(own_shapes, mesh.pp) for name, shape in stage.items()}
+    with distributed.agreement(mesh.world, "loading a checkpoint"):
         check_same_model(path, manifest, getattr(model, "architecture", None), shapes, mesh.world.rank == 0)
         check_files(path, manifest, with_optimizer=optimizer is not None)
         if optimizer is not None and manifest.progress.optimizer != optimizer.rule.name:
@@ -91,7 +104,7 @@ def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> 
             for rows, values in rows_to_fill(tensor):
                 _fill(values, path, name, manifest.weights[name], _box(tensor, rows))
         for state in optimizer.rule.states(changing=True) if optimizer else ():
-            if state.master.dtype != state.parameter.dtype:
+            if state.master.dtype != state.parameter.dtype and state.name in tensors:
                 _fill(state.master, path, state.name, manifest.weights[state.name], _box(state.parameter, state.rows))
             for name, tensor, box in _state_boxes(state):
                 if name in manifest.optimizer:  # a parameter that was frozen starts with fresh state
@@ -99,11 +112,13 @@ def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> 
     return manifest.progress
 
 
-def _tensors(model: Any) -> dict[str, Tensor]:
-    """Parameters, and the buffers that the model asks to have saved."""
+def _tensors(model: Any, adapters: Adapters | None) -> dict[str, Tensor]:
+    """Parameters, but for those of the base of any adapters, and the buffers that the model asks to have saved."""
+    base = adapters.base_weights.values if adapters else {}
+    parameters = {name: parameter for name, parameter in model.named_parameters() if name not in base}
     state = model.state_dict(use_hook=False) if any(map(is_split, model.parameters())) else model.state_dict()
     saved = {id(tensor) for tensor in state.values()}
-    return dict(model.named_parameters()) | {name: b for name, b in model.named_buffers() if id(b) in saved}
+    return parameters | {name: b for name, b in model.named_buffers() if id(b) in saved}
 
 
 def _box(parameter: Tensor, rows: Span | None = None) -> _Box:
@@ -127,7 +142,7 @@ def _state_boxes(state: State) -> Iterator[tuple[str, Tensor, _Box]]:
 
 
 @paddle.no_grad()
-def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[str, Any]:
+def _write_own_part(folder: Path, tensors: dict[str, Tensor], optimizer: MeshOptimizer) -> dict[str, Any]:
     mesh, shards = optimizer.mesh, optimizer.shards
     # A writer holds a whole file, which must stay small beside a model that is not in memory.
     limit = max(shards.size // 16, _SMALLEST_FILE_BYTES) if shards and isinstance(shards.store, DiskStore) else math.inf
@@ -139,7 +154,7 @@ def _write_own_part(folder: Path, model: Any, optimizer: MeshOptimizer) -> dict[
     if mesh.dp.rank == 0:
         for state in owned():
             _write(weights, state.name, state.master, _box(state.parameter, state.rows))
-        for name, tensor in _tensors(model).items():
+        for name, tensor in tensors.items():
             leads = is_split(tensor) or mesh.sharding.rank == mesh.sep.rank == 0
             if name not in optimizer.parameters and leads and is_first_copy(tensor, mesh):
                 for rows, values in kept_rows(tensor):

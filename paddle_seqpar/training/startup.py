@@ -9,6 +9,7 @@ import paddle
 
 from .. import distributed, kernels
 from ..checkpoint import run_folder
+from ..checkpoint.manifest import read_manifest
 from ..checkpoint.model_match import with_saved_head
 from ..config.schema import Config, ConfigSource, load_config
 from ..data import StepBatches, open_samples
@@ -29,12 +30,15 @@ def load_engine(config: Config) -> tuple[Engine, str]:
     with distributed.agreement(distributed.world_group(), "finding the checkpoint") as facts:
         facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
         config = with_saved_head(config, checkpoint)
+        adapters = read_manifest(checkpoint).adapters if checkpoint else None
     if not checkpoint and distributed.world_group().rank == 0:
         run_folder.warn_of_no_checkpoint(config)
-    engine = Engine(build_model(config, weights=not checkpoint), config)
+    built = config if not adapters or adapters.seed is None else config.model_copy(update={"seed": adapters.seed})
+    engine = Engine(build_model(built, weights=not checkpoint or bool(adapters)), config)
     if checkpoint:
         engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
-    return engine, str(checkpoint or config.model_name_or_path or "untrained weights, as there is no checkpoint")
+    initial = config.model_name_or_path or "untrained weights, as there is no checkpoint"
+    return engine, str(checkpoint or (f"{config.lora_path} on {initial}" if config.lora_path else initial))
 
 
 def start_ranks(config: ConfigSource) -> Config:

@@ -117,7 +117,8 @@ def test_answers_that_share_a_prompt_train_as_separate_rows(name, bounds):
     weights, first, second = whole_weights(model), IDS[:1, :18], np.delete(IDS[:1], slice(11, 18), 1)
     rows = [plain.decoder_logits(model.architecture, weights, ids, np.zeros_like(ids)) for ids in (first, second)]
     joined = paddle.concat([rows[0], rows[1][:, 11:]], 1)
-    expected = plain.token_losses(joined[:, :-1], np.where(np.arange(1, 27) == 18, -100, IDS[:1, 1:])).sum() / 25
+    predicting = paddle.concat([rows[0][:, :-1], rows[1][:, 10:-1]], 1)  # the prompt's last token, for both answers
+    expected = plain.token_losses(predicting, IDS[:1, 1:]).mean()
     expected.backward()
     assert_close(logits, as_array(joined), 2e-5)
     assert_close(loss, float(expected), 2e-5)

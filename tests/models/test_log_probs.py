@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import paddle_seqpar as sp
 from paddle_seqpar.models.batch import previous_tokens
+from paddle_seqpar.planning.masks import RowIndices
 from tests import plain
 from tests.ranks import run_on_ranks
 from tests.reference import assert_close, assert_gradients_close
@@ -57,4 +58,6 @@ def test_the_previous_token_is_the_last_that_the_mask_shows(seed, length, column
     stop = bounds[..., 1] if columns == 2 else length
     hidden = (bounds[..., 0] <= places[:, None]) & (places[:, None] < stop)
     seen = ~hidden & (places < places[:, None]) & (documents[:, None] == documents[..., None])
-    np.testing.assert_array_equal(previous_tokens(documents, bounds), np.where(seen, places, -1).max(-1))
+    np.testing.assert_array_equal(
+        previous_tokens(documents, RowIndices(bounds, True, length)), np.where(seen, places, -1).max(-1)
+    )

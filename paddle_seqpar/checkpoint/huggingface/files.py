@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ...config.files import read_json
-from ...config.hub import INDEX_NAME, SINGLE_NAME, model_folder
+from ...config.hub import ADAPTER_CONFIG_NAME, INDEX_NAME, SINGLE_NAME, model_folder
 from ...config.types import brief
 from ...errors import StorageError, UsageError
 from .names import Weight, stored_shape
@@ -78,11 +78,11 @@ def weights_folder(name_or_path: str) -> Path:
 def find_tensors(folder: Path) -> dict[str, FileTensor]:
     """Every tensor by name, once all the files have proved whole. As in transformers, a single file beats an index."""
     if (folder / SINGLE_NAME).is_file():
-        return _tensors_in(folder / SINGLE_NAME)
+        return tensors_in(folder / SINGLE_NAME)
     if not (folder / INDEX_NAME).is_file():
         raise _no_weights(folder)
     file_of = _read_index(folder / INDEX_NAME)
-    shards = {name: _tensors_in(_shard_path(folder, name)) for name in dict.fromkeys(file_of.values())}
+    shards = {name: tensors_in(_shard_path(folder, name)) for name in dict.fromkeys(file_of.values())}
     for name, file in file_of.items():
         if name not in shards[file]:
             raise _damaged(folder / file, f"it lacks {brief(name)}, which {INDEX_NAME} places there")
@@ -90,6 +90,8 @@ def find_tensors(folder: Path) -> dict[str, FileTensor]:
 
 
 def _no_weights(folder: Path) -> UsageError:
+    if (folder / ADAPTER_CONFIG_NAME).is_file():
+        return UsageError(f"{folder} holds only adapters; give it as lora_path, and its base as model_name_or_path")
     pickled = sorted(path.name for pattern in _PICKLED for path in folder.glob(pattern))
     found = f", only {brief(pickled[0])}" if pickled else ""
     return UsageError(
@@ -134,7 +136,7 @@ def _links_to_hub_blob(link: Path) -> bool:
     return snapshots.name == "snapshots" and target.parent.resolve() == snapshots.with_name("blobs").resolve()
 
 
-def _tensors_in(path: Path) -> dict[str, FileTensor]:
+def tensors_in(path: Path) -> dict[str, FileTensor]:
     header, start = _read_header(path)
     try:
         with safe_open(path, framework="numpy"):  # checks each entry's type, shape and extent
@@ -183,15 +185,19 @@ def write_weights(folder: Path, tensors: dict[str, list[Weight]], read: Read, dt
     file_of = {}
     for number, names in enumerate(shards, 1):
         file = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SINGLE_NAME
-        try:
-            save_file({name: _stored(tensors[name], read, dtype) for name in names}, folder / file, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+        save_tensors({name: _stored(tensors[name], read, dtype) for name in names}, folder / file)
         file_of.update(dict.fromkeys(names, file))
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": file_of}
         (folder / INDEX_NAME).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
 
 
 def _group_into_shards(sizes: dict[str, int], limit: int) -> list[list[str]]:
