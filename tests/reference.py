@@ -52,6 +52,7 @@ class Attention(NamedTuple):
     dk: np.ndarray | None = None
     dv: np.ndarray | None = None
     dbias: np.ndarray | None = None
+    dsinks: np.ndarray | None = None
 
 
 def visible_pairs(sq, sk, causal=False, window=None, document_ids=None, kv_document_ids=None, query_shift=0):
@@ -92,6 +93,7 @@ def attention(
     dropout=0.0,
     visible=None,
     startend_row_indices=None,
+    sinks=None,
     **mask,
 ):
     """Attention of q `[batch, sq, heads, dim]` over k and v `[batch, sk, kv heads, dim]`; gradients too, given dout.
@@ -114,10 +116,12 @@ def attention(
     if bias is not None:
         scores = scores + np.asarray(bias, np.float64)[:, distance]
     scores = np.where(visible, scores, -np.inf)
+    if sinks is not None:  # one more column, which is dropped after the softmax
+        scores = np.concatenate([scores, np.broadcast_to(np.reshape(sinks, (-1, 1, 1)), (batch, heads, sq, 1))], -1)
     top = np.nan_to_num(scores.max(-1, keepdims=True), neginf=0)
     weights = np.exp(scores - top)
     total = weights.sum(-1, keepdims=True)
-    probabilities = weights / np.where(total > 0, total, 1)
+    probabilities, of_sinks = np.split(weights / np.where(total > 0, total, 1), [sk], axis=-1)
     with np.errstate(divide="ignore"):
         lse = (np.log(total) + top)[..., 0]
     kept = 1.0 if keep is None else keep / (1 - dropout)
@@ -127,7 +131,8 @@ def attention(
 
     dout = np.asarray(dout, np.float64).transpose(0, 2, 1, 3)
     dprobabilities = dout @ v.swapaxes(-1, -2) * kept
-    dscores = probabilities * (dprobabilities - (probabilities * dprobabilities).sum(-1, keepdims=True))
+    mean = (probabilities * dprobabilities).sum(-1, keepdims=True)
+    dscores = probabilities * (dprobabilities - mean)
     dq = (scale * dscores @ k).transpose(0, 2, 1, 3)
     dk, dv = (
         x.reshape(batch, kv_heads, -1, sk, x.shape[-1]).sum(2).transpose(0, 2, 1, 3)
@@ -136,7 +141,7 @@ def attention(
     dbias = None
     if bias is not None:
         dbias = np.stack([np.bincount(distance.ravel(), head.ravel()) for head in dscores.sum(0)])
-    return Attention(out, lse, dq, dk, dv, dbias)
+    return Attention(out, lse, dq, dk, dv, dbias, None if sinks is None else -(of_sinks * mean).sum((0, 2, 3)))
 
 
 def assert_attention_close(actual, expected, tolerance, what=""):

@@ -94,26 +94,28 @@ def join_parts(parts: Parts, axis: int) -> Tensor:
 class HeadExchange:
     """Moves tensors `[batch, piece, all heads, dim]` to `[batch, tile, own heads, dim]` for each tile, and back.
 
-    `roles` has a letter for each tensor: "q" if it has query heads, "k" or "v" if key/value heads. Padding stays home.
+    `roles` has a letter for each tensor: "q", "k", "v", or "o" for attention's output. Padding stays home.
     """
 
-    def __init__(self, layout: SequenceLayout, heads: Heads, head_dim: int, batch: int) -> None:
-        self._order, self._group, self._heads, self._head_dim = layout.token_order, layout.group, heads, head_dim
-        self._batch = batch
-        shares = heads.split(self._group.nranks)
+    def __init__(
+        self, layout: SequenceLayout, heads: Heads, head_dim: int, batch: int, value_dim: int | None = None
+    ) -> None:
+        self._order, self._group, self._heads, self._batch = layout.token_order, layout.group, heads, batch
+        shares = heads.share(self._group.nranks)
         self.own_heads = shares[self._group.rank]
         keys = Split(HEADS, [share.keys.shifted(-heads.keys.start) for share in shares])
         queries = Split(HEADS, [share.queries.shifted(-heads.queries.start) for share in shares])
-        self._splits = {"q": queries, "k": keys, "v": keys}
+        self._splits = {"q": queries, "k": keys, "v": keys, "o": queries}
+        self._dims = dict.fromkeys("qk", head_dim) | dict.fromkeys("vo", value_dim or head_dim)
         self.shares_keys = sum(span.size for span in keys.spans) > heads.keys.size
 
     def tokens_to_heads(self, chunk: int, tensors: Sequence[Tensor], roles: str) -> Pending[list[list[Tensor]]]:
-        """For each tile of the chunk, one tensor for each role. A rank with no heads gets no tiles."""
+        """For each tile of the chunk, one tensor for each role."""
         tiles = end_to_end(span.size for span in self._order.spans(chunk))
 
         def arrived(parts: list[Parts]) -> list[list[Tensor]]:
-            joined = [join_parts(each, TOKENS) for each in parts if each]
-            return [[narrow(x, TOKENS, tile) for x in joined] for tile in tiles if joined]
+            joined = [join_parts(each, TOKENS) for each in parts]
+            return [[narrow(x, TOKENS, tile) for x in joined] for tile in tiles]
 
         held = [self._tokens(chunk)] * len(roles)
         return start_exchange(tensors, held, [self._splits[role] for role in roles], self._group).then(arrived)
@@ -121,12 +123,9 @@ class HeadExchange:
     def heads_to_tokens(
         self, chunk: int, tiles: Sequence[Sequence[Tensor]], roles: str, dtype: paddle.dtype
     ) -> Pending[list[Tensor]]:
-        """The reverse, in `dtype`. A key/value head that went to several ranks comes back as their sum."""
+        """The reverse, in `dtype`. A head that went to several ranks comes back as their sum."""
         piece = self._order.pieces[chunk].size
-        if tiles:
-            tensors = [concat([cast(x, dtype) for x in parts], TOKENS) for parts in zip(*tiles)]
-        else:
-            tensors = [paddle.empty([self._batch, 0, 0, self._head_dim], dtype)] * len(roles)
+        tensors = [concat([cast(x, dtype) for x in parts], TOKENS) for parts in zip(*tiles)]
 
         def arrived(parts: list[Parts]) -> list[Tensor]:
             return [
@@ -139,8 +138,8 @@ class HeadExchange:
 
     def shape(self, chunk: int, role: str) -> list[int]:
         """The shape of this rank's piece of a chunk."""
-        heads = self._heads.queries if role == "q" else self._heads.keys
-        return [self._batch, self._order.pieces[chunk].size, heads.size, self._head_dim]
+        heads = self._heads.queries if role in "qo" else self._heads.keys
+        return [self._batch, self._order.pieces[chunk].size, heads.size, self._dims[role]]
 
     def _tokens(self, chunk: int) -> Split:
         return Split(TOKENS, end_to_end(self._order.held(chunk, rank).size for rank in range(self._group.nranks)))

@@ -30,11 +30,12 @@ def check_layout(layout: Any, argument: str) -> SequenceLayout:
     return layout
 
 
-def check_heads(query_heads: int, kv_heads: int, head_dim: int) -> None:
+def check_heads(query_heads: int, kv_heads: int, head_dim: int, value_dim: int) -> None:
     if not 0 < kv_heads <= query_heads or query_heads % kv_heads:
         raise UsageError(f"q has {query_heads} heads and k has {kv_heads}; q's must be a multiple of k's")
-    if not 0 < head_dim <= MAX_HEAD_DIM:
-        raise UsageError(f"q has a head dimension of {head_dim}; the limit is {MAX_HEAD_DIM}")
+    for name, dim in (("q", head_dim), ("v", value_dim)):
+        if not 0 < dim <= MAX_HEAD_DIM:
+            raise UsageError(f"{name} has a head dimension of {dim}; the limit is {MAX_HEAD_DIM}")
 
 
 def check_qkv(tensors: Sequence[Any], prefix: str = "") -> None:
@@ -50,9 +51,9 @@ def check_qkv(tensors: Sequence[Any], prefix: str = "") -> None:
     q, k, v = tensors
     if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
         raise UsageError(f"{prefix}k has shape {list(k.shape)}, but needs the batch and head_dim of q, {list(q.shape)}")
-    if v.shape != k.shape:
-        raise UsageError(f"{prefix}v has shape {list(v.shape)}, but needs that of k, {list(k.shape)}")
-    check_heads(q.shape[2], k.shape[2], q.shape[3])
+    if v.shape[:3] != k.shape[:3]:
+        raise UsageError(f"{prefix}v has shape {list(v.shape)}, but must begin as k's, {list(k.shape[:3])}")
+    check_heads(q.shape[2], k.shape[2], q.shape[3], v.shape[3])
 
 
 def check_options(window: Any, dropout: Any, scale: Any) -> None:
@@ -64,11 +65,14 @@ def check_options(window: Any, dropout: Any, scale: Any) -> None:
         raise UsageError(f"scale must be a finite number or None, got {scale!r}")
 
 
-def check_bias(bias: Any, heads: int, queries: SequenceLayout, keys: SequenceLayout) -> None:
-    shape = [heads, queries.seq_len + keys.seq_len - 1]
-    if bias is not None and (not isinstance(bias, Tensor) or list(bias.shape) != shape or bias.dtype not in _DTYPES):
-        given = f"{bias.dtype} {list(bias.shape)}" if isinstance(bias, Tensor) else type(bias).__name__
-        raise UsageError(f"bias must be a float tensor {shape}, by head and distance, got {given}")
+def check_bias_and_sinks(bias: Any, sinks: Any, heads: int, queries: SequenceLayout, keys: SequenceLayout) -> None:
+    for name, x, shape, axes in (
+        ("bias", bias, [heads, queries.seq_len + keys.seq_len - 1], "by head and distance"),
+        ("sinks", sinks, [heads], "one for each query head"),
+    ):
+        if x is not None and (not isinstance(x, Tensor) or list(x.shape) != shape or x.dtype not in _DTYPES):
+            given = f"{x.dtype} {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+            raise UsageError(f"{name} must be a float tensor {shape}, {axes}, got {given}")
 
 
 def documents_from(ids: Any, batch: int, layout: SequenceLayout, argument: str = "document_ids") -> Documents | None:

@@ -15,7 +15,7 @@ from ..kernels import autocast_dtype, cast
 from ..offload import Offload, Store
 from ..planning.heads import Heads
 from ..planning.masks import Mask
-from .arguments import check_bias, check_layout, check_options, check_qkv, documents_from, one_document
+from .arguments import check_bias_and_sinks, check_layout, check_options, check_qkv, documents_from, one_document
 from .attend import attend, store_for
 from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, check_order
@@ -41,6 +41,7 @@ def fpdt_attention(
     kv_layout: SequenceLayout | None = None,
     kv_document_ids: Any = None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     shared: Sequence[Tensor] | None = None,
     shared_mask: Any = None,
     kernel: str | None = None,
@@ -50,8 +51,8 @@ def fpdt_attention(
     `layout` must say how the tokens were cut: `order="contiguous"` if a trainer gave each rank one slice.
 
     Args:
-        q: `[batch, layout.local_length, heads, head_dim]`, and so is the result.
-        k, v: the same, with any divisor of `heads`.
+        q: `[batch, layout.local_length, heads, head_dim]`, and so is the result, but with v's `head_dim`.
+        k, v: the same, with any divisor of `heads`. v may have a `head_dim` of its own.
         causal: a query sees no key after its own place.
         window: a query sees only the keys fewer than `window` places away.
         document_ids: integers `[batch, seq_len]`, whole on every rank. A query sees only its own document, which must
@@ -64,7 +65,8 @@ def fpdt_attention(
             not, r >= a or r < b, or with four, a <= r < b or c <= r < d. The other masks hide keys too.
         kv_layout, kv_document_ids: those of k and v in cross attention. Places count from 0 on both sides.
         bias: `[heads, query length + key length - 1]`. Entry `j - i + query length - 1` is added to the score of query
-            i and key j. Each rank gets the gradient of its own heads, and their sum is the whole.
+            i and key j. Each rank gets the gradient of its share of the work, and their sum is the whole.
+        sinks: `[heads]`, logits that join the denominator of each head's softmax. Their gradient is like the bias's.
         shared: `(q, k, v)`, each `[batch, tokens, heads, head_dim]`, of tokens that every rank has whole. They see and
             are seen by all, and the result is then `(output, their whole output)`. Needs `causal=False`.
         shared_mask: `[batch, tokens]`, False on the shared tokens that are padding.
@@ -83,7 +85,7 @@ def fpdt_attention(
         check_axis(layout, q, 1, layout.local_length, "q")
         check_axis(keys, k, 1, keys.local_length, "k")
         batch, _, heads, head_dim = q.shape
-        check_bias(bias, heads, layout, keys)
+        check_bias_and_sinks(bias, sinks, heads, layout, keys)
         ours = documents_from(document_ids, batch, layout)
         theirs = documents_from(kv_document_ids, batch, keys, "kv_document_ids")
         if theirs is None and kv_layout is None:
@@ -95,8 +97,9 @@ def fpdt_attention(
         sides = [(layout, qkv)] if kv_layout is None else [(layout, qkv[:1]), (keys, qkv[1:])]
         indices = row_indices_from(startend_row_indices, bool(causal), batch, heads, layout.seq_len, keys.seq_len)
         masks = {(0, len(sides) - 1): Mask(bool(causal), window, ours, theirs, row_indices=indices)}
+        all_heads, first_distance = Heads.of(heads, k.shape[2]), 1 - layout.seq_len
         return [AttentionInput(*side) for side in sides], AttentionOptions(
-            masks, batch, Heads.of(heads, k.shape[2]), head_dim, scale, dropout, kernel, bias, 1 - layout.seq_len
+            masks, batch, all_heads, head_dim, scale, dropout, kernel, bias, first_distance, v.shape[3], sinks
         )
 
     return attend_as_agreed("fpdt_attention", layout, describe, (), offload, False, shared, shared_mask)
@@ -132,13 +135,16 @@ def attend_as_agreed(
             scale=options.scale and float(options.scale),
             dropout=float(options.dropout),
             has_bias=options.bias is not None,
+            has_sinks=options.sinks is not None,
             grad_enabled=paddle.is_grad_enabled(),
             document_ids=[each and each.digest for each in (mask.query_documents, mask.key_documents)],
             startend_row_indices=mask.row_indices and mask.row_indices.digest,
             shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
         )
         dtype = sequences[0].inputs[0].shapes[0][1]
-        facts.update(mp_facts, heads=options.heads, head_dim=options.head_dim, dtype=dtype)
+        facts.update(
+            mp_facts, heads=options.heads, head_dim=options.head_dim, v_head_dim=options.value_dim, dtype=dtype
+        )
     for sequence in sequences:
         check_order(sequence.layout)
     if joint is not None:

@@ -2,6 +2,7 @@
 
 For each chunk: token-wise work gives q, k and v; an all-to-all trades this rank's tokens for its heads; the queries
 attend to each chunk of keys that the mask lets them see; an all-to-all trades back; token-wise work finishes the chunk.
+Ranks that share a head each attend for some of its queries and give zeros for the rest, and the all-to-all sums them.
 The schedule says what to fetch and send ahead, so that transfers run beside compute.
 """
 
@@ -66,7 +67,8 @@ class FPDT(Stage):
         self.schedule = schedule_of(self.layouts, options.masks)
         self.before = [TokenWise(self, f"before {n}", s.before, s.inputs, s.unread) for n, s in enumerate(sequences)]
         self.after = [TokenWise(self, f"after {n}", s.after, s.residuals, s.unread) for n, s in enumerate(sequences)]
-        self.exchange = [HeadExchange(each, options.heads, options.head_dim, options.batch) for each in self.layouts]
+        sizes = options.heads, options.head_dim, options.batch, options.value_dim
+        self.exchange = [HeadExchange(layout, *sizes) for layout in self.layouts]
         self.attention = PairAttention(options, self.layouts, self.exchange[0].own_heads)
         # By tile, for this rank's heads; `out` alone is by chunk, for this rank's tokens.
         self.q, self.dq, self.lse, self.out = (ChunkedTensor(store) for _ in range(4))
@@ -78,15 +80,15 @@ class FPDT(Stage):
         for step in self.schedule.forward:
             self._receive_qkv(step)
             outs = []
-            for row in step.rows if self.attention.has_heads else ():
+            for row in step.rows:
                 q = self.q.pop(row.queries)
                 if self.keeps_graphs:
                     self.q[row.queries] = q
-                softmax = SoftmaxState.empty(q)
+                softmax = self.attention.first_state(row, q)
                 for keys, upcoming in row.with_upcoming():
                     kv = self.k[keys], self.v[keys]
                     self._prefetch(*upcoming)
-                    self.attention.forward(row.queries, keys, q, kv, softmax)
+                    self.attention.forward(row, keys, q, kv, softmax)
                 if self.saves_outputs:
                     self.lse[row.queries] = softmax.lse
                 outs.append([softmax.out])
@@ -95,7 +97,7 @@ class FPDT(Stage):
 
             sequence, number = chunk = step.turn.chunk
             self.after[sequence].prefetch(number)
-            returning[chunk] = self.exchange[sequence].heads_to_tokens(number, outs, "q", self.attention.dtype)
+            returning[chunk] = self.exchange[sequence].heads_to_tokens(number, outs, "o", self.attention.dtype)
             for sequence, number in step.turn.finish:
                 (out,) = returning.pop(Chunk(sequence, number)).wait()
                 if self.saves_outputs:
@@ -119,12 +121,13 @@ class FPDT(Stage):
             for row, (out, dout) in zip(step.rows, incoming.pop(step.turn.chunk).wait()):
                 q, softmax = self.q.pop(row.queries), SoftmaxState(out, self.lse.pop(row.queries))
                 dq = _zeros_like(q)
+                self.attention.sinks_backward(softmax, dout)
                 for keys, upcoming in row.with_upcoming():
                     kv = self.k[keys], self.v[keys]
                     dkv = (self.dk.pop(keys), self.dv.pop(keys)) if keys in self.dk else map(_zeros_like, kv)
                     sums = Gradients(dq, *dkv)
                     self._prefetch(*upcoming)
-                    self.attention.backward(row.queries, keys, q, kv, softmax, dout, sums)
+                    self.attention.backward(row, keys, q, kv, softmax, dout, sums)
                     dq, leaves_now = sums.dq, retires and keys.chunk == step.turn.chunk
                     self.dk.put(keys, sums.dk, leaves_now)
                     self.dv.put(keys, sums.dv, leaves_now)
@@ -171,14 +174,14 @@ class FPDT(Stage):
     def _send_dout(self, sequence: int, number: int, dresult: Tensor) -> Pending[list[list[Tensor]]]:
         out = self.out.pop((sequence, number))
         (dout,) = self.after[sequence].backward(number, [dresult], out)
-        return self.exchange[sequence].tokens_to_heads(number, [out, cast(dout, out.dtype)], "qq")
+        return self.exchange[sequence].tokens_to_heads(number, [out, cast(dout, out.dtype)], "oo")
 
     def _send_dqkv(self, chunk: Chunk) -> Pending[list[Tensor]]:
         exchange, roles, dtype = self.exchange[chunk.sequence], self.options.roles(chunk.sequence), self.attention.dtype
         if exchange.shares_keys and dtype != paddle.float64:
             dtype = paddle.float32  # the ranks' parts of a key/value head's gradient are summed before they are rounded
         tiles = []
-        for tile in self._tiles(chunk) if self.attention.has_heads else ():
+        for tile in self._tiles(chunk):
             tiles.append([self.dq.pop(tile)] if "q" in roles else [])
             if "k" in roles:  # keys that no query saw have a gradient of zero
                 tiles[-1] += [

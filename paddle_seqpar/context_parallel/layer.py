@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,14 @@ from ..planning.heads import Heads
 from ..planning.masks import Mask
 from ..sequence_parallel.linear import ColumnLinear, ReplicatedLinear, RowSequenceParallelLinear
 from ..sequence_parallel.linear_ops import gather_tokens
-from .arguments import check_bias, check_heads, check_options, documents_from, piece_positions, split_with_extras
+from .arguments import (
+    check_bias_and_sinks,
+    check_heads,
+    check_options,
+    documents_from,
+    piece_positions,
+    split_with_extras,
+)
 from .attention import attend_as_agreed
 from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, positive_int
@@ -40,6 +48,7 @@ class HeadProjections(nn.Layer):
         num_kv_heads: int,
         head_dim: int,
         *,
+        v_head_dim: int | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
         weight_attr: Any = None,
@@ -47,30 +56,35 @@ class HeadProjections(nn.Layer):
         layers: str = "qkvo",
     ) -> None:
         super().__init__()
-        check_heads(num_heads, num_kv_heads, head_dim)
         self.mp_group, self.head_dim = distributed.mp_group(mp_group), head_dim
+        self.v_head_dim = head_dim if v_head_dim is None else positive_int(v_head_dim, "v_head_dim")
+        check_heads(num_heads, num_kv_heads, head_dim, self.v_head_dim)
         mp = self.mp_group.nranks
         if num_heads % mp:
             raise UsageError(f"mp={mp} does not divide {num_heads} query heads; use sep, which takes any head count")
         self.heads = Heads.of(num_heads, num_kv_heads).split(mp)[self.mp_group.rank]
         self._whole_keys = num_kv_heads % mp > 0
         for role in layers.replace("o", ""):
-            sizes = hidden_size, head_dim * (num_heads if role == "q" else num_kv_heads)
+            sizes = hidden_size, self._dim_of(role) * (num_heads if role == "q" else num_kv_heads)
             if role != "q" and self._whole_keys:
                 self.add_sublayer(f"{role}_proj", ReplicatedLinear(*sizes, weight_attr, qkv_bias))
             else:
                 self.add_sublayer(f"{role}_proj", ColumnLinear(*sizes, weight_attr, qkv_bias, self.mp_group))
         self.o_proj: Any = None
         if "o" in layers:
+            width = num_heads * self.v_head_dim
             self.o_proj = RowSequenceParallelLinear(
-                num_heads * head_dim, hidden_size, weight_attr, out_bias, True, mp_group=self.mp_group, sequence_axis=1
+                width, hidden_size, weight_attr, out_bias, True, mp_group=self.mp_group, sequence_axis=1
             )
 
     def project(self, x: Tensor, roles: str = "qkv") -> list[Tensor]:
         """x `[batch, piece / mp, hidden]` -> `[batch, piece, this rank's heads, head_dim]` for each role."""
         x = gather_tokens(x, self.mp_group, axis=1)
-        outputs = [getattr(self, f"{role}_proj")(x).reshape([*x.shape[:2], -1, self.head_dim]) for role in roles]
+        outputs = [getattr(self, f"{r}_proj")(x).reshape([*x.shape[:2], -1, self._dim_of(r)]) for r in roles]
         return [narrow(y, 2, self.heads.keys) if self._whole_keys and r != "q" else y for y, r in zip(outputs, roles)]
+
+    def _dim_of(self, role: str) -> int:
+        return self.v_head_dim if role == "v" else self.head_dim
 
 
 class FPDTAttention(HeadProjections):
@@ -79,11 +93,12 @@ class FPDTAttention(HeadProjections):
     Backward projects again from the input. The options are those of `fpdt_attention`, and:
 
     Args:
+        v_head_dim: the size of v's heads and of the output's, if it is not `head_dim`.
         rotary: turns q and k at positions that restart with each document, or at `forward`'s `position_ids`.
         project: your own projection, in place of `q_proj`, `k_proj` and `v_proj`. It is called as `project(piece,
             positions, *extras)`, with positions int64 `[batch, tokens]`, and returns q, k and v as `[batch, tokens,
             heads, head_dim]`. Under mp it gathers the piece, and returns this rank's heads.
-        output: your own function of `[batch, tokens, heads * head_dim]` in place of `o_proj`, or False for none.
+        output: your own function of `[batch, tokens, heads * v_head_dim]` in place of `o_proj`, or False for none.
     """
 
     def __init__(
@@ -93,6 +108,7 @@ class FPDTAttention(HeadProjections):
         num_kv_heads: int | None = None,
         head_dim: int | None = None,
         *,
+        v_head_dim: int | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
         rotary: RotaryEmbedding | None = None,
@@ -116,6 +132,7 @@ class FPDTAttention(HeadProjections):
             num_heads,
             num_kv_heads or num_heads,
             head_dim or hidden_size // num_heads,
+            v_head_dim=v_head_dim,
             qkv_bias=qkv_bias,
             out_bias=out_bias,
             weight_attr=weight_attr,
@@ -137,13 +154,16 @@ class FPDTAttention(HeadProjections):
         startend_row_indices: Any = None,
         position_ids: Any = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
         shared: Sequence[Tensor] | None = None,
         shared_mask: Any = None,
         per_token: Sequence[bool] | None = None,
     ) -> Any:
         """x `[batch, layout.local_length, hidden]`, or flat `[batch * local_length, hidden]` -> the same shape.
 
-        `position_ids` are integers `[batch, seq_len]`, whole on every rank, as the masks are.
+        `position_ids` are integers `[batch, seq_len]`, whole on every rank, as the masks are. Under mp,
+        `bias` and `sinks` are for this rank's heads.
+
         `extras` go to `project`, per token or per sample as in `chunked_ffn`. With `shared`, the result is a pair, of
         which the second is the shared tokens' `[batch, tokens, heads, head_dim]`, before any output projection.
         """
@@ -162,7 +182,7 @@ class FPDTAttention(HeadProjections):
             if list(tokens.shape[2:]) != [self.hidden_size] or not tokens.is_floating_point():
                 raise UsageError(f"x must be floats [batch, tokens, {self.hidden_size}], got {x.dtype} {list(x.shape)}")
             batch = tokens.shape[0]
-            check_bias(bias, self.heads.queries.size, layout, layout)
+            check_bias_and_sinks(bias, sinks, self.heads.queries.size, layout, layout)
             documents = documents_from(document_ids, batch, layout)
             positions = piece_positions(layout, batch, documents, position_ids)
             sequence = AttentionInput(
@@ -175,9 +195,10 @@ class FPDTAttention(HeadProjections):
             indices = row_indices_from(startend_row_indices, bool(self.causal), *sizes)
             masks = {(0, 0): Mask(self.causal, self.window, documents, documents, row_indices=indices)}
             dropout = self.dropout if self.training else 0.0
-            return [sequence], AttentionOptions(
+            options = AttentionOptions(
                 masks, batch, self.heads, self.head_dim, self.scale, dropout, self.kernel, bias, 1 - layout.seq_len
             )
+            return [sequence], replace(options, value_dim=self.v_head_dim, sinks=sinks)
 
         functions = [self, *(function for function in (self.projection, self.o_proj) if function is not None)]
         result = attend_as_agreed("FPDTAttention", layout, describe, functions, self.offload, True, shared, shared_mask)

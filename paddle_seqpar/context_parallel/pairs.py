@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels import ChunkPair, Gradients, SoftmaxState, accumulator_dtype, attention_kernel, cast, narrow, upload
-from ..planning.heads import Heads
+from ..kernels import (
+    ChunkPair,
+    Gradients,
+    SoftmaxState,
+    accumulator_dtype,
+    attention_kernel,
+    cast,
+    narrow,
+    precise,
+    upload,
+)
+from ..planning.heads import Heads, HeadShare
 from ..planning.masks import Span
-from ..planning.schedule import Masks, Tile
+from ..planning.schedule import Masks, Row, Tile
 from .layout import SequenceLayout
 from .rng import ForwardState
 
@@ -22,7 +33,8 @@ from .rng import ForwardState
 class AttentionOptions:
     """`bias` is `[heads, distances]` for the first of the masks. A distance is the key's place less the query's.
 
-    Its entries start at `first_distance`, and distances beyond either end use the entry at that end.
+    Its entries start at `first_distance`, and distances beyond either end use the entry at that end. `sinks` is
+    `[heads]`: logits that join each softmax and carry no value.
     """
 
     masks: Masks
@@ -34,6 +46,8 @@ class AttentionOptions:
     kernel: str | None = None
     bias: Tensor | None = None
     first_distance: int = 0
+    value_dim: int | None = None  # if it is not `head_dim`
+    sinks: Tensor | None = None
 
     @property
     def asking(self) -> list[int]:
@@ -42,7 +56,7 @@ class AttentionOptions:
 
     @property
     def trainable(self) -> list[Tensor]:
-        return [] if self.bias is None else [self.bias]
+        return [x for x in (self.bias, self.sinks) if x is not None]
 
     def roles(self, sequence: int) -> str:
         """Which of q, k and v a sequence gives."""
@@ -51,13 +65,14 @@ class AttentionOptions:
 
 
 class PairAttention:
-    """The kernel, with the mask, dropout and bias of each pair of tiles, for this rank's `heads`."""
+    """The kernel, with the mask, dropout and bias of each pair of tiles, for this rank's share of the `heads`."""
 
-    def __init__(self, options: AttentionOptions, layouts: Sequence[SequenceLayout], heads: Heads) -> None:
-        self._options, self._heads, self.has_heads = options, heads, heads.queries.size > 0
+    def __init__(self, options: AttentionOptions, layouts: Sequence[SequenceLayout], heads: HeadShare) -> None:
+        self._options, self._heads = options, heads
         self._first_rank = layouts[0].group.ranks[0]  # tells this group's dropout from the others'
-        self._bias_rows = heads.queries.shifted(-options.heads.queries.start)
+        self._own_rows = heads.queries.shifted(-options.heads.queries.start)  # of the bias and the sinks
         self._dbias: Tensor | None = None
+        self._dsinks: Tensor | None = None
         self.dtype: Any = None
 
     def start(self, dtype: paddle.dtype, state: ForwardState) -> paddle.dtype:
@@ -65,45 +80,70 @@ class PairAttention:
         if self.dtype is None:
             options, self.dtype = self._options, dtype
             needs = {"bias": options.bias is not None, "dropout": options.dropout > 0}
-            self._kernel = attention_kernel(dtype, options.head_dim, name=options.kernel, **needs)
+            widest = max(options.head_dim, options.value_dim or 0)
+            self._kernel = attention_kernel(dtype, widest, name=options.kernel, **needs)
             self._seeds = {pair: options.dropout and state.seed(self._first_rank, *pair) for pair in options.masks}
         return self.dtype
 
-    def forward(self, queries: Tile, keys: Tile, q: Tensor, kv: tuple[Tensor, Tensor], softmax: SoftmaxState) -> None:
-        self._kernel.forward(q, kv, self._chunk_pair(queries, keys, q), softmax)
+    def first_state(self, row: Row, q: Tensor) -> SoftmaxState:
+        """Attention before any key. A sink is a key that each of this rank's queries has seen, with a value of zero."""
+        softmax = SoftmaxState.empty(q, self._options.value_dim)
+        if self._options.sinks is not None:
+            own = np.array(self._heads.own_queries(row.cuts) or [row.queries.span])
+            places = np.arange(*row.queries.span)
+            is_own = upload((own[:, :1] <= places) & (places < own[:, 1:]))
+            softmax.lse = paddle.where(is_own, self._sinks, softmax.lse)
+        return softmax
+
+    def sinks_backward(self, softmax: SoftmaxState, dout: Tensor) -> None:
+        if self._options.sinks is not None and not self._options.sinks.stop_gradient:
+            weights = (self._sinks - softmax.lse).clip(max=0).exp()
+            weights = paddle.where(paddle.isinf(softmax.lse), paddle.zeros_like(weights), weights)  # others' queries
+            delta = (precise(softmax.out) * precise(dout)).sum(-1).transpose([0, 2, 1])
+            part = -(weights * delta).sum([0, 2])
+            self._dsinks = part if self._dsinks is None else self._dsinks + part
+
+    def forward(self, row: Row, keys: Tile, q: Tensor, kv: tuple[Tensor, Tensor], softmax: SoftmaxState) -> None:
+        self._kernel.forward(q, kv, self._chunk_pair(row, keys, q), softmax)
 
     def backward(
-        self, queries: Tile, keys: Tile, q: Tensor, kv: Any, softmax: SoftmaxState, dout: Tensor, grads: Gradients
+        self, row: Row, keys: Tile, q: Tensor, kv: Any, softmax: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
-        chunk_pair = self._chunk_pair(queries, keys, q)
+        chunk_pair = self._chunk_pair(row, keys, q)
         grads.dbias = None if chunk_pair.bias is None else paddle.zeros_like(chunk_pair.bias)
         self._kernel.backward(q, kv, chunk_pair, softmax, dout, grads)
         if grads.dbias is not None:
             if self._dbias is None:
-                self._dbias = paddle.zeros([self._bias_rows.size, self._bias.shape[1]], grads.dbias.dtype)
-            self._dbias.index_add_(self._bias_entries(queries.span, keys.span), 1, grads.dbias)
+                self._dbias = paddle.zeros([self._own_rows.size, self._bias.shape[1]], grads.dbias.dtype)
+            self._dbias.index_add_(self._bias_entries(row.queries.span, keys.span), 1, grads.dbias)
 
-    def gradients(self) -> list[tuple[Tensor, Tensor]]:
-        """Each trainable tensor of the options with its gradient, which is zero outside this rank's heads."""
-        bias = self._options.bias
-        if bias is None or bias.stop_gradient:
-            return []
-        total = paddle.zeros(bias.shape, accumulator_dtype(bias))
-        if self._dbias is not None:
-            total[slice(*self._bias_rows)] = cast(self._dbias, total.dtype)
-        return [(bias, total)]
+    def gradients(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each trainable tensor of the options, with the gradient from this rank's share of the work."""
+        for tensor, own in ((self._options.bias, self._dbias), (self._options.sinks, self._dsinks)):
+            if tensor is not None and not tensor.stop_gradient:
+                total = paddle.zeros(tensor.shape, accumulator_dtype(tensor))
+                if own is not None:
+                    total[slice(*self._own_rows)] = cast(own, total.dtype)
+                yield tensor, total
 
-    def _chunk_pair(self, queries: Tile, keys: Tile, q: Tensor) -> ChunkPair:
-        options, pair, bias = self._options, (queries.chunk.sequence, keys.chunk.sequence), None
+    @cached_property
+    def _sinks(self) -> Tensor:
+        """`[own heads, 1]`. They are finite, since -inf marks a query that is another rank's."""
+        assert self._options.sinks is not None
+        own = narrow(self._options.sinks.detach(), 0, self._own_rows)
+        return cast(own, paddle.float64 if self.dtype == paddle.float64 else paddle.float32).clip(min=-1e30)[:, None]
+
+    def _chunk_pair(self, row: Row, keys: Tile, q: Tensor) -> ChunkPair:
+        options, queries, bias = self._options, row.queries, None
+        pair = queries.chunk.sequence, keys.chunk.sequence
         if options.bias is not None and pair == next(iter(options.masks)):
             if not hasattr(self, "_bias"):
-                self._bias = cast(narrow(options.bias.detach(), 0, self._bias_rows), accumulator_dtype(q))
+                self._bias = cast(narrow(options.bias.detach(), 0, self._own_rows), accumulator_dtype(q))
             bias = paddle.index_select(self._bias, self._bias_entries(queries.span, keys.span), 1)
         scale = options.head_dim**-0.5 if options.scale is None else options.scale
         heads = self._heads.queries.start, self._heads.group_size
-        return ChunkPair(
-            options.masks[pair], queries.span, keys.span, scale, *heads, options.dropout, int(self._seeds[pair]), bias
-        )
+        dropout, own = (options.dropout, int(self._seeds[pair])), self._heads.own_queries(row.cuts)
+        return ChunkPair(options.masks[pair], queries.span, keys.span, scale, *heads, *dropout, bias, own)
 
     def _bias_entries(self, queries: Span, keys: Span) -> Tensor:
         distances = np.arange(keys.start - queries.stop + 1, keys.stop - queries.start)

@@ -36,11 +36,10 @@ class SharedTokens:
             raise UsageError(f"shared must be a tuple (q, k, v), got {type(shared).__name__}")
         check_qkv(shared, "shared ")
         batch, length = options.batch, shared[0].shape[1]
-        shapes = [
-            [batch, length, heads.size, options.head_dim] for heads in (options.heads.queries, options.heads.keys)
-        ]
-        if [list(x.shape) for x in shared[:2]] != shapes:
-            raise UsageError(f"shared q and k need shapes {shapes}, got {[list(x.shape) for x in shared[:2]]}")
+        heads, kv_heads, dim = options.heads.queries.size, options.heads.keys.size, options.head_dim
+        shapes = [[batch, length, *each] for each in ((heads, dim), (kv_heads, dim), (kv_heads, options.value_dim))]
+        if (given := [list(x.shape) for x in shared]) != shapes:
+            raise UsageError(f"shared q, k and v need shapes {shapes}, got {given}")
         own = options.masks.get((0, 0))
         if own is None or own.causal:
             raise UsageError("shared tokens see the whole sequence, so they need causal=False and no kv_layout")

@@ -1,14 +1,18 @@
-"""The keys and values that one layer has seen, for this rank's heads."""
+"""The keys and values that one layer has seen, for this rank's heads.
+
+Ranks that share a head each keep its keys, attend for some of its queries, and give zeros for the others.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from paddle import Tensor
 
 from ..kernels import ChunkPair, SoftmaxState, attention_kernel, concat, narrow
-from ..planning.heads import Heads
+from ..planning.heads import HeadShare, equal_cuts
 from ..planning.masks import Mask, Span
 
 _GROWING_TOKENS = 256  # a tile grows by copying, so past this a new one starts
@@ -24,7 +28,7 @@ class _Tile(NamedTuple):
 
 class KeyValueCache:
     def __init__(
-        self, heads: Heads, window: int | None = None, kernel: str | None = None, scale: float | None = None
+        self, heads: HeadShare, window: int | None = None, kernel: str | None = None, scale: float | None = None
     ) -> None:
         self._heads, self._window, self._kernel_name, self._scale = heads, window, kernel, scale
         self._tiles: list[_Tile] = []
@@ -41,23 +45,26 @@ class KeyValueCache:
         """
         mask = Mask(causal=True, window=self._window, query_shift=self._length)
         self.append(k, v)
-        out = self._attention(q, mask, bias)
+        keys_seen = np.minimum(np.arange(mask.query_shift, self._length) + 1, self._window or self._length)
+        out = self._attention(q, mask, keys_seen, bias)
         if self._window:
             self._tiles = [tile for tile in self._tiles if tile.span.stop > self._length + 1 - self._window]
         return out
 
     def read(self, q: Tensor) -> Tensor:
         """Attention over all the tokens of a cache that has one row, which all of q's rows share."""
-        return self._attention(q.reshape([1, -1, *q.shape[2:]]), Mask(), None).reshape(q.shape)
+        queries = q.reshape([1, -1, *q.shape[2:]])
+        return self._attention(queries, Mask(), np.full(queries.shape[1], self._length), None).reshape(q.shape)
 
-    def _attention(self, q: Tensor, mask: Mask, bias: Tensor | None) -> Tensor:
+    def _attention(self, q: Tensor, mask: Mask, keys_seen: np.ndarray, bias: Tensor | None) -> Tensor:
         rows, tokens, _, head_dim = q.shape
         kernel = attention_kernel(q.dtype, head_dim, bias=bias is not None, name=self._kernel_name)
         scale, state = self._scale or head_dim**-0.5, SoftmaxState.empty(q)
+        own = self._heads.own_queries(equal_cuts(Span(0, tokens), keys_seen, self._heads.ranks))
         for span, *kv in self._tiles:
             own_bias = None if bias is None else narrow(bias, 1, Span(span.start, span.stop + tokens - 1))
             first_head, group_size = self._heads.queries.start, self._heads.group_size
-            pair = ChunkPair(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias)
+            pair = ChunkPair(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias, own_queries=own)
             keys, values = (concat([x] * (rows // x.shape[0]), 0) for x in kv)
             kernel.forward(q, (keys, values), pair, state)
         return state.out

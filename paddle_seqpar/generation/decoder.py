@@ -29,7 +29,7 @@ class DecoderStepper:
         sep, blocks = model.mesh.sep, list(model.layers)
         self._chunk_size = model.settings.chunk_size or default_chunk_size(device_kind(), sep.nranks)
         self._heads, self._dtype = blocks[0].attention.heads, blocks[0].mlp_norm.weight.dtype
-        self._own_heads = self._heads.split(sep.nranks)[sep.rank]
+        self._own_heads = self._heads.share(sep.nranks)[sep.rank]
         self._blocks = [block for block in blocks if model.architecture.is_causal(block.index)]
         self.caches = [self._new_cache(block) for block in self._blocks]
 
@@ -84,7 +84,7 @@ class DecoderStepper:
     ) -> Tensor:
         tiles = exchange.tokens_to_heads(0, block.before_attention(x, batch.positions[0]), "qkv").wait()
         attended = [[cache.attend(q, k, v, bias)] for q, k, v in tiles]
-        return block.after_attention(exchange.heads_to_tokens(0, attended, "q", x.dtype).wait()[0], x)
+        return block.after_attention(exchange.heads_to_tokens(0, attended, "o", x.dtype).wait()[0], x)
 
     def _through_stages(self, run_stage: Callable[[Tensor], Tensor], batch: ShardedBatch) -> Tensor:
         """Each pipeline stage in turn works on the hidden states of the one before. All get the last one's."""

@@ -43,7 +43,7 @@ class T5Stepper(DecoderStepper):
                         self._sources[block.index].append(k, v)
 
     def _bias(self, tokens: int) -> Tensor | None:
-        if not (self._blocks and self._own_heads.queries.size):
+        if not self._blocks:
             return None
         bias = self._model.decoder_positions(Span(1 - self._length, tokens))
         return narrow(bias, 0, self._own_heads.queries.shifted(-self._heads.queries.start))
@@ -60,4 +60,4 @@ class T5Stepper(DecoderStepper):
         x = super()._run_block(block, cache, x, batch, exchange, bias)
         tiles = exchange.tokens_to_heads(0, block.cross_queries(x), "q").wait()
         read = [[self._sources[block.index].read(q)] for (q,) in tiles]
-        return block.after_cross(exchange.heads_to_tokens(0, read, "q", x.dtype).wait()[0], x)
+        return block.after_cross(exchange.heads_to_tokens(0, read, "o", x.dtype).wait()[0], x)

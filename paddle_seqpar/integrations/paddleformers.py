@@ -46,16 +46,17 @@ def paddleformers_attention(
         query: `[batch, heads, this rank's tokens, head_dim]`, and `key` and `value` with any divisor of the heads.
         attn_mask_startend_row_indices: any FlashMask, whole or cut like the tokens. One bound for each key is causal,
             four are not, and two follow `is_causal`.
-        attention_mask, sink, kwargs: refused unless None or False, since they would change the result.
+        sink: `[heads]`, the `sinks` of `fpdt_attention`.
+        attention_mask, kwargs: refused unless None or False, since they would change the result.
 
     Returns:
-        `([batch, this rank's tokens, heads * head_dim], None)`; the attention weights never exist.
+        `([batch, this rank's tokens, heads * value's head_dim], None)`; the attention weights never exist.
     """
     group = distributed.sep_group(group)
     with distributed.agreement(
         group, "paddleformers_attention"
     ) as facts:  # a padding mask may reach only the last rank
-        _refuse_what_would_be_ignored(attention_mask, {"sink": sink, **kwargs})
+        _refuse_what_would_be_ignored(attention_mask, kwargs)
         _check_tokens(query, key, value)
         indices = None if attn_mask_startend_row_indices is None else with_four_axes(attn_mask_startend_row_indices)
         window = None if sliding_window is None else positive_int(sliding_window, "sliding_window")
@@ -80,6 +81,7 @@ def paddleformers_attention(
         dropout=dropout if getattr(module, "training", True) else 0.0,
         scale=scaling,
         offload=offload,
+        sinks=sink,
         kernel=kernel,
     )
     return out.flatten(2), None

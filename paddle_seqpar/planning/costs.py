@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
@@ -215,18 +216,17 @@ class Run:
         again = self.layers * (before * (1 + self.model.qk_norm) + after - down) + cross * 7 / 4
         return {
             "matmuls": (4 + 2 * self.trained_parameters / self.parameters) * tokens * weights,  # dw only where trained
-            "attention": 14.0 * sequences * length / document * pairs * self.attended_widths[0],
+            "attention": 14.0 * sequences * length / document * pairs * self.widths[0] / self.sep,
             "recomputed": 2.0 * tokens * again * self.config.recompute,
         }
 
     @property
     def traffic(self) -> dict[str, float]:
         """What a rank sends in one step, and what it writes to and reads from the offload store."""
-        config, (q, kv) = self.config, self.widths
+        config = self.config
         attentions = self.layers + self.cross_layers
         passes = config.gradient_accumulation_steps * attentions * self.tokens * self.stored
         again = int(config.recompute)
-        exchanged = (2 + again) * (q + kv) + 3 * q  # q, k and v there and their gradients back; the output thrice
         hidden_moves = 10 + 3 * again  # gathers and scatters around a layer's two pairs of linears
         carried = 2 if self.cross_layers else 1  # the encoder's output travels with the decoder's
         steps, trained = config.gradient_accumulation_steps, self.trained_parameters
@@ -237,7 +237,7 @@ class Run:
         # Each micro-batch reads the weights twice and adds to the gradients. The update reads and writes everything.
         parked = config.offload_model * (gathered + 2 * summed + 7 * trained * FLOAT32) / self.shards
         return {
-            "sep": passes * exchanged * _others(self.sep),
+            "sep": passes * self._exchanged(),
             "mp": passes * hidden_moves * self.model.hidden_size * _others(self.mp),
             "pp": 2 * passes / attentions * carried * self.model.hidden_size / self.mp * (self.pp > 1),
             "gradients and weights": gradients,
@@ -256,6 +256,21 @@ class Run:
         in_layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
         return in_layers / self.layers, max(sizes.get(f"{place}.tokens.weight", 0) for place in ("embedding", "head"))
 
+    def _exchanged(self) -> float:
+        """What the busiest rank sends for each of its tokens in one attention, in stored elements.
+
+        q, k, v, the output and its gradient go whole to every rank that shares their head. The output and the gradients
+        of q, k and v come back, those in float32 if they are to be summed.
+        """
+        sent = []
+        for kv_heads, shares in _shares(self.model.num_heads, self.model.num_kv_heads, self.mp, self.sep):
+            all_q, all_k = (sum(share[n] * ranks for share, ranks in shares.items()) for n in (0, 1))
+            gradient = FLOAT32 / self.stored if all_k > kv_heads else 1
+            for q, k in shares:
+                there = (3 + self.config.recompute) * (all_q - q) + (1 + self.config.recompute) * 2 * (all_k - k)
+                sent.append(there + (self.sep - 1) * (q + gradient * (q + 2 * k)))
+        return max(sent) * self.model.head_dim
+
     def _offload_traffic(self) -> float:
         """Of one attention."""
         (q, _), (own_q, own_kv) = self.widths, self.attended_widths
@@ -270,17 +285,22 @@ class Run:
 
     def _widths(self, sep: int) -> tuple[int, int]:
         model = self.model
-        shares = [
-            each
-            for mp in Heads.of(model.num_heads, model.num_kv_heads).split(self.mp)
-            for each in mp.split(min(sep, model.num_heads))
-        ]
-        queries, keys = max(share.queries.size for share in shares), max(share.keys.size for share in shares)
+        shares = [share for _, each in _shares(model.num_heads, model.num_kv_heads, self.mp, sep) for share in each]
+        queries, keys = map(max, zip(*shares))
         return queries * model.head_dim, 2 * keys * model.head_dim
 
 
 def _others(ranks: int) -> float:
     return (ranks - 1) / ranks
+
+
+@lru_cache
+def _shares(heads: int, kv_heads: int, mp: int, sep: int) -> list[tuple[int, Counter[tuple[int, int]]]]:
+    """For each mp rank: its key/value heads, and how many sep ranks work on so many query and key/value heads."""
+    return [
+        (own.keys.size, Counter((share.queries.size, share.keys.size) for share in own.share(sep)))
+        for own in Heads.of(heads, kv_heads).split(mp)
+    ]
 
 
 @lru_cache

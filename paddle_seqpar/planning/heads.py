@@ -1,8 +1,11 @@
-"""Which rank attends with which heads."""
+"""Which rank attends with which heads, and for which of their queries."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from .masks import Span
 from .order import end_to_end
@@ -31,6 +34,36 @@ class Heads:
         runs = end_to_end(share + (part < extra) for part in range(parts))
         return tuple(Heads(run.shifted(self.queries.start), self.group_size) for run in runs)
 
+    def share(self, ranks: int) -> tuple[HeadShare, ...]:
+        """Equal shares of the work. Each head's queries make `ranks` parts, and each rank takes the next few parts."""
+        count, shares = self.queries.size, []
+        for start, stop in end_to_end([count] * ranks):
+            heads = Span(start // ranks, -(-stop // ranks))
+            parts = (Span(max(start - n * ranks, 0), min(stop - n * ranks, ranks)) for n in range(*heads))
+            shares.append(HeadShare(heads.shifted(self.queries.start), self.group_size, tuple(parts), ranks))
+        return tuple(shares)
+
     def kv_head_of_each(self) -> list[int]:
         """For each query head, its key/value head, counted from the first of `keys`."""
         return [head // self.group_size - self.keys.start for head in range(*self.queries)]
+
+
+@dataclass(frozen=True)
+class HeadShare(Heads):
+    """The heads that one of `ranks` ranks works on. It may share the first and the last with its neighbours."""
+
+    parts: tuple[Span, ...]  # for each head, which of the `ranks` parts of its queries
+    ranks: int
+
+    def own_queries(self, cuts: Sequence[int]) -> tuple[Span, ...] | None:
+        """For each head, this rank's span of the queries that `equal_cuts` cut; None if it has all of every head's."""
+        if all(part.size == self.ranks for part in self.parts):
+            return None
+        return tuple(Span(cuts[part.start], cuts[part.stop]) for part in self.parts)
+
+
+def equal_cuts(queries: Span, keys_seen: np.ndarray, parts: int) -> tuple[int, ...]:
+    """The edges of `parts` spans of the queries that are equal work, given how many keys each query sees."""
+    work = keys_seen + 1.0  # a query that sees nothing is still read and written
+    done = np.cumsum(work)
+    return tuple((queries.start + np.searchsorted(done - work / 2, np.linspace(0, done[-1], parts + 1))).tolist())

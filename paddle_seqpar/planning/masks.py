@@ -103,6 +103,12 @@ class Runs(NamedTuple):
         """bool `[batch or 1, heads or 1, keys]`: whether one run has all the queries from `first` to `stop`."""
         return ((self.first <= first) & (stop <= self.stop)).any(axis=2)
 
+    def keys_seen(self, queries: int) -> np.ndarray:
+        """For each of that many queries, how many keys it sees, on average over the rows and heads."""
+        filled = self.filled
+        opened, closed = (np.bincount(side[filled], minlength=queries + 1) for side in self)
+        return np.cumsum(opened - closed)[:-1] / (filled.shape[0] * filled.shape[1])
+
     @property
     def filled(self) -> np.ndarray:
         return self.first < self.stop

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .heads import equal_cuts
 from .masks import Mask, Runs, Span
 from .order import TokenOrder
 
@@ -30,10 +31,14 @@ class Tile(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A tile of queries, the tiles of keys of which it sees any, and the pair that runs after its last."""
+    """A tile of queries, the tiles of keys of which it sees any, and the pair that runs after its last.
+
+    `cuts` make equal parts of its work, as many as there are ranks, for those that share a head.
+    """
 
     queries: Tile
     keys: tuple[Tile, ...]
+    cuts: tuple[int, ...]
     next_pair: tuple[Tile, ...] = ()
 
     def with_upcoming(self) -> Iterator[tuple[Tile, tuple[Tile | None, Tile | None]]]:
@@ -81,15 +86,18 @@ def make_schedule(orders: Sequence[TokenOrder], masks: Masks) -> Schedule:
         for n in range(len(orders))
     ]
     keys_of: dict[Tile, list[Tile]] = {tile: [] for each in in_place_order for tile in each}
+    keys_seen = [np.zeros(order.seq_len) for order in orders]
     for (ours, theirs), mask in masks.items():
         runs = mask.runs(Span(0, orders[ours].seq_len), Span(0, orders[theirs].seq_len))
+        keys_seen[ours] += runs.keys_seen(orders[ours].seq_len)
         starts = np.array([tile.span.start for tile in in_place_order[ours]])
         for keys in in_place_order[theirs]:
             for index in _readers(runs.at(..., slice(*keys.span)), starts):
                 keys_of[in_place_order[ours][index]].append(keys)
 
     def row_of(queries: Tile) -> Row:
-        return Row(queries, tuple(keys_of[queries]))
+        seen = keys_seen[queries.chunk.sequence][slice(*queries.span)]
+        return Row(queries, tuple(keys_of[queries]), equal_cuts(queries.span, seen, orders[0].degree))
 
     asking = {ours for ours, _ in masks}
     work = {chunk: tuple(map(row_of, tiles[chunk])) for chunk in chunks if chunk.sequence in asking}

@@ -48,11 +48,13 @@ class Case:
     heads: int = 4
     kv_heads: int = 2
     dim: int = 8
+    value_dim: int | None = None
     causal: bool = True
     window: int | None = None
     documents: bool = False
     mask_heads: int = 0  # of the row indices, if there are any
     bias: bool = False
+    sinks: bool = False
     scale: float | None = None
     spread: float = 0.0  # added to the scores of the later half of the keys
     dtype: str = "float32"
@@ -66,7 +68,7 @@ def draw_case(seed, **fixed):
     def pick(*options):
         return options[rng.integers(len(options))]
 
-    length, kv_heads = pick(1, 3, 17, 31, 48, 67, 97), pick(1, 2, 3)
+    length, kv_heads = pick(1, 3, 17, 31, 48, 67, 97), pick(1, 1, 2, 3, 5)
     case = Case(
         seed=seed,
         length=length,
@@ -85,8 +87,12 @@ def draw_case(seed, **fixed):
         spread=pick(0.0, 0.0, 100.0, -100.0),
         offload=pick(None, None, "disk"),
     )
-    case = replace(case, mask_heads=pick(0, 0, 0, 1, 1, 1, kv_heads, case.heads))
-    return replace(case, **fixed)
+    newer = {
+        "mask_heads": pick(0, 0, 0, 1, 1, 1, kv_heads, case.heads),
+        "value_dim": pick(None, None, 5, 24),
+        "sinks": pick(False, False, True) and not case.spread,  # far from the scores, they would do nothing or all
+    }
+    return replace(case, **newer | fixed)
 
 
 def leaf(array, dtype="float32"):
@@ -112,8 +118,11 @@ def check_attention(case, group=None):
 def _check_as_given(case, group):
     rng = np.random.default_rng(case.seed)
     sq, sk = case.length, case.kv_length or case.length
-    shapes = [(case.batch, n, heads, case.dim) for n, heads in ((sq, case.heads), *[(sk, case.kv_heads)] * 2)]
-    q, k, v, dout = (rng.standard_normal(shape) for shape in (*shapes, shapes[0]))
+    q, k = (
+        rng.standard_normal((case.batch, sq, case.heads, case.dim)),
+        rng.standard_normal((case.batch, sk, case.kv_heads, case.dim)),
+    )
+    v, dout = (rng.standard_normal((*x.shape[:3], case.value_dim or case.dim)) for x in (k, q))
     if case.spread:
         root = (abs(case.spread) / (case.scale or case.dim**-0.5)) ** 0.5
         q[..., 0], k[..., 0] = root, np.sign(case.spread) * root * (np.arange(sk) >= sk // 2)[:, None]
@@ -126,21 +135,22 @@ def _check_as_given(case, group):
     if case.mask_heads:
         options["startend_row_indices"] = draw_row_indices(rng, case.batch, case.mask_heads, sq, sk, case.causal)
     bias = rng.standard_normal((case.heads, sq + sk - 1)).astype(np.float32) if case.bias else None
-    expected = reference.attention(q, k, v, dout, bias=bias, **options)
+    sinks = 2 * rng.standard_normal(case.heads).astype(np.float32) if case.sinks else None
+    expected = reference.attention(q, k, v, dout, bias=bias, sinks=sinks, **options)
 
     layout = keys = sp.SequenceLayout(sq, case.chunk, group, case.order)
     if case.kv_length:
         options["kv_layout"] = keys = sp.SequenceLayout(sk, case.chunk + 5, group)
-    if case.bias:
-        options["bias"] = leaf(bias)
+    wide = "float64" if case.dtype == "float64" else "float32"
+    trained = {name: None if x is None else leaf(x, wide) for name, x in (("bias", bias), ("sinks", sinks))}
     inputs = [leaf(x, case.dtype) for x in (q, k, v)]
     local = [side.shard(x) for side, x in zip((layout, keys, keys), inputs)]
-    out = sp.fpdt_attention(*local, layout, kernel=case.kernel, offload=case.offload, **options)
+    out = sp.fpdt_attention(*local, layout, kernel=case.kernel, offload=case.offload, **options, **trained)
     assert out.dtype == inputs[0].dtype
     assert not as_array(out)[:, ~layout.valid.numpy()].any()
     whole = layout.gather(out)
     whole.backward(as_tensor(dout, case.dtype))
 
-    dbias = summed(options["bias"].grad, layout.group) if case.bias else None
-    actual = reference.Attention(whole, None, *(x.grad for x in inputs), dbias)
+    of_trained = (None if x is None else summed(x.grad, layout.group) for x in trained.values())
+    actual = reference.Attention(whole, None, *(x.grad for x in inputs), *of_trained)
     reference.assert_attention_close(actual, expected, TOLERANCE[case.dtype], case)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -7,11 +9,12 @@ from paddle.distributed.fleet.utils import recompute as fleet_recompute
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.kernels import KERNEL_NAMES, kernel_obstacle
+from paddle_seqpar.kernels.portable import PortableKernel
 from tests import reference
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import as_array, as_tensor, assert_close
 
-from .cases import Case, check_attention, draw_case, leaf, summed
+from .cases import Case, check_attention, draw_case, leaf, shared_prompt, summed
 
 
 def kernels():
@@ -47,6 +50,8 @@ def test_other_dtypes(sep):
         (2, Case(heads=9, kv_heads=3)),
         (4, Case(heads=8, kv_heads=1)),
         (4, Case(heads=2, kv_heads=2)),
+        (4, Case(heads=1, kv_heads=1, sinks=True, bias=True, mask_heads=1)),
+        (2, Case(heads=3, kv_heads=3, dim=192, value_dim=128, sinks=True)),
         (2, Case(spread=100.0)),
         (2, Case(spread=-100.0, causal=False)),
         (2, Case(order="contiguous", offload="host")),
@@ -60,6 +65,38 @@ def test_lengths_and_heads_that_do_not_divide(sep, case):
 def test_any_group_is_honoured():
     check_attention(Case(), distributed.mp_group())
     check_attention(Case(), distributed.world_group())
+
+
+@pytest.mark.parametrize(("heads", "mask"), [(1, {}), (3, {"causal": False}), (3, {"window": 9}), (1, "answers")])
+@on_ranks(sep=2)
+def test_ranks_get_equal_work_at_any_head_count(heads, mask):
+    mask = {"startend_row_indices": shared_prompt(150, 20, 70)[0]} if mask == "answers" else mask
+    layout, scores, forward = sp.SequenceLayout(240, 120), [], PortableKernel.forward
+
+    def counted(kernel, q, kv, pair, state):
+        first, stop = pair.runs(q.shape[2])
+        scores.append(int((stop - first).sum()) * q.shape[2] // first.shape[1])
+        forward(kernel, q, kv, pair, state)
+
+    with mock.patch.object(PortableKernel, "forward", counted):
+        sp.fpdt_attention(*local_qkv(layout, heads=heads), layout, kernel="portable", **mask)
+    first, second = distributed.gather_json(sum(scores), layout.group)
+    assert first == pytest.approx(second, rel=0.03)
+
+
+@pytest.mark.parametrize("lowest", [-np.inf, np.finfo(np.float32).min])
+@on_ranks(sep=2)
+def test_a_sink_with_no_weight_changes_nothing(lowest):
+    layout, ids = sp.SequenceLayout(20, 8), np.tile(np.repeat([0, -1, 1], [9, 3, 8]), (2, 1))
+    for kernel in kernels():
+        results, sinks = [], leaf([lowest] * 3)
+        for given in (None, sinks):
+            qkv = local_qkv(layout, heads=3)
+            out = sp.fpdt_attention(*qkv, layout, document_ids=ids, sinks=given, kernel=kernel)
+            out.sum().backward()
+            results.append(as_array(paddle.stack([out, *(x.grad for x in qkv)])))
+        assert_close(*results, 1e-6)
+        np.testing.assert_allclose(sinks.grad, 0, atol=1e-30)
 
 
 def local_qkv(layout, seed=0, heads=4, dim=8, dtype="float32"):
@@ -204,11 +241,13 @@ def ones(*shape, dtype="float32"):
         ({"dropout": 1.0}, "dropout must be"),
         ({"scale": float("nan")}, "scale must be"),
         ({"bias": ones(4, 6)}, r"bias must be a float tensor \[4, 11\]"),
+        ({"sinks": ones(1, 4)}, r"sinks must be a float tensor \[4\]"),
+        ({"v": ones(2, 6, 4, 257)}, "v has a head dimension of 257"),
         ({"offload": "tape"}, "offload"),
         ({"kernel": "fast"}, "kernel is 'fast'"),
         ({"layout": 6}, "layout must be a SequenceLayout"),
         ({"shared": [ones(2, 3, 4, 8)] * 3}, "causal=False"),
-        ({"shared": [ones(2, 3, 2, 8)] * 3, "causal": False}, "shared q and k need"),
+        ({"shared": [ones(2, 3, 2, 8)] * 3, "causal": False}, "shared q, k and v need"),
         ({"shared_mask": ones(2, 3)}, "without shared"),
     ],
 )

@@ -44,25 +44,32 @@ def check_layer(kv_heads, order, flat, offload):
         assert_close(grads[name], as_array(weight.grad), 2e-5, name)
 
 
-def check_row_indices_and_positions():
+def check_row_indices_positions_v_heads_and_sinks():
     rng = np.random.default_rng(0)
     x, positions = rng.standard_normal((2, 23, 24)), rng.integers(50, size=(2, 23))
     indices = draw_row_indices(rng, 2, 3, 23, 23, causal=True)
-    layer = sp.FPDTAttention(24, 6, 3, rotary=sp.RotaryEmbedding(4), output=False)
+    layer = sp.FPDTAttention(24, 6, 3, v_head_dim=7, rotary=sp.RotaryEmbedding(4))
     layout = sp.SequenceLayout(23, 8, mp_group=layer.mp_group)
-    y = layer(layout.shard(as_tensor(x)), layout, startend_row_indices=indices, position_ids=positions)
+    sinks = rng.standard_normal(6)
+    own_sinks = leaf(sinks[slice(*layer.heads.queries)])
+    y = layer(layout.shard(as_tensor(x)), layout, startend_row_indices=indices, position_ids=positions, sinks=own_sinks)
+    y = layout.gather(y)
+    y.backward(as_tensor(x))
 
     weights = whole_weights(layer)
-    q, k, v = ((as_tensor(x, "float64") @ weights[f"{r}_proj.weight"]).reshape([2, 23, -1, 4]) for r in "qkv")
-    q, k = (plain.rotary(t, positions) for t in (q, k))
-    expected = attention(*map(as_array, (q, k, v)), causal=True, startend_row_indices=indices).out
-    places = layout.token_order.places(layout.group.rank)
-    own = expected[:, :, slice(*layer.heads.queries)].reshape(2, 23, -1)
-    assert_close(as_array(y)[:, places < 23], own[:, places[places < 23]], 2e-5)
+    q, k, v = (as_tensor(x, "float64") @ weights[f"{r}_proj.weight"] for r in "qkv")
+    q, k = (as_array(plain.rotary(t.reshape([2, 23, -1, 4]), positions)) for t in (q, k))
+    output = as_array(weights["o_proj.weight"])
+    v, dout = (t.reshape(2, 23, -1, 7) for t in (as_array(v), x @ output.T))
+    expected = attention(q, k, v, dout, causal=True, startend_row_indices=indices, sinks=sinks)
+    assert_close(y, expected.out.reshape(2, 23, -1) @ output, 2e-5)
+    assert_close(summed(own_sinks.grad, layout.group), expected.dsinks[slice(*layer.heads.queries)], 2e-5)
+    dweight = x.reshape(46, -1).T @ expected.dv.reshape(46, -1)
+    assert_close(whole_gradients(layer)["v_proj.weight"], dweight, 2e-5)
 
 
 def check_layers():
-    check_row_indices_and_positions()
+    check_row_indices_positions_v_heads_and_sinks()
     check_layer(2, "interleaved", False, None)
     check_layer(3, "contiguous", True, "disk")
     check_layer(1, "interleaved", True, None)

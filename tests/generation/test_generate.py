@@ -46,7 +46,7 @@ def check_families(names):
 
 @pytest.mark.parametrize(
     "layout, names",
-    [({}, list(MODELS)), ({"sep": 2}, ["mistral"]), ({"mp": 2, "sep": 2}, ["gpt2"])],  # gpt2 leaves two ranks no head
+    [({}, list(MODELS)), ({"sep": 2}, ["mistral"]), ({"mp": 2, "sep": 2}, ["gpt2"])],  # gpt2's ranks share a head
     ids=["one", "sep2", "mp2-sep2"],
 )
 def test_cached_steps_give_the_logits_of_the_whole_text_on_every_rank(layout, names):

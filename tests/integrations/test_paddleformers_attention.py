@@ -51,6 +51,7 @@ def test_their_masks_match_the_dense_reference_whole_or_cut():
     check(None, {"causal": False}, module=two_way)
     check(None, {"causal": False}, is_causal=False, use_cache=True, output_attentions=False)
     check(None, {"window": 3}, sliding_window=3)
+    check(None, {"sinks": np.arange(4)}, sink=as_tensor(np.arange(4)))
     two_way.eval()
     check(None, {}, module=two_way, is_causal=True, dropout=0.5)
     check(paddle.to_tensor(STOPS[:, None, :, None]), {"document_ids": DOCUMENTS})
@@ -81,7 +82,7 @@ def call(**changes):
     ("change", "message"),
     [
         ({"attention_mask": paddle.zeros([2, 1, 6, 6])}, "dense mask"),
-        ({"sink": paddle.zeros([2])}, "cannot honour sink"),
+        ({"sink": paddle.zeros([3])}, r"sinks must be a float tensor \[2\]"),
         ({"softcap": 30.0}, "cannot honour softcap"),
         ({"output_attentions": True}, "cannot honour output_attentions"),
         ({"cu_seq_lens_q": paddle.to_tensor([0, 6])}, "cannot honour cu_seq_lens_q"),

@@ -1,5 +1,6 @@
 import math
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -84,6 +85,19 @@ def test_growth_with_length_and_traffic_are_those_of_a_real_step(keys):
     # With offload almost nothing grows, and the allocator does not see the batch's arrays.
     assert long - short == pytest.approx(peaks[1] - peaks[0], rel=0.2, abs=100 * 1024)
     assert [run.traffic["sep"] for run in runs] == sent
+
+
+@on_cpu
+@pytest.mark.parametrize(("heads", "kv_heads", "bf16"), [(1, 1, False), (3, 3, True), (4, 1, True)])
+@on_ranks(sep=2)
+def test_the_traffic_of_shared_heads_is_that_of_a_real_step(heads, kv_heads, bf16):
+    fields = SMALL | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 8, "hidden_size": 24}
+    run, ids = planned({"model": fields}, sep_parallel_size=2, max_seq_len=32, bf16=bf16), np.zeros((1, 32), int)
+    model = sp.build_model(run.config)
+    with mock.patch.object(GlooTransport, "all_to_all", autospec=True, side_effect=GlooTransport.all_to_all) as sends:
+        model(ids, ids).backward()
+    parts = [part for call in sends.call_args_list for part in call.args[1]]
+    assert run.traffic["sep"] == sum(math.prod(part.shape) * part.element_size() for part in parts)
 
 
 @on_cpu

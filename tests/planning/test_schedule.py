@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import chain, pairwise, product
 
 import numpy as np
 import pytest
@@ -128,3 +129,27 @@ def test_a_key_head_goes_only_to_ranks_that_read_it(heads, kv_heads, degree, que
     shares = Heads.of(heads, kv_heads).split(degree)
     assert [share.queries for share in shares] == queries
     assert [share.keys for share in shares] == keys
+
+
+@seeded
+@given(st.integers(1, 40), st.integers(1, 40))
+def test_ranks_get_equal_shares_that_make_up_every_head(heads, ranks):
+    shares = Heads(Span(3, 3 + heads), 1).share(ranks)
+    held = [[(head, n) for head, part in zip(range(*s.queries), s.parts) for n in range(*part)] for s in shares]
+    assert {len(each) for each in held} == {heads}
+    assert list(chain(*held)) == list(product(range(3, 3 + heads), range(ranks)))
+    if heads % ranks == 0:
+        assert [s.queries for s in shares] == [s.queries for s in Heads(Span(3, 3 + heads), 1).split(ranks)]
+        assert all(share.own_queries(range(ranks + 1)) is None for share in shares)
+
+
+@seeded
+@given(problems())
+def test_the_cuts_of_a_row_are_equal_work_to_within_a_query(problem):
+    sides, masks, dense = problem
+    work = dense.sum(2).mean(0) + 1
+    for row in (row for step in make_schedule(sides, masks).forward for row in step.rows):
+        assert (row.cuts[0], row.cuts[-1], len(row.cuts)) == (*row.queries.span, sides[0].degree + 1)
+        own = work[slice(*row.queries.span)]
+        for part in pairwise(row.cuts):
+            assert abs(work[slice(*part)].sum() - own.sum() / sides[0].degree) <= own.max() + 1e-9
