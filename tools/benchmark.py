@@ -1,7 +1,7 @@
 """Measures paddle_seqpar beside its peers, in one run, and prints the ratios. Run it on an idle machine.
 
     python tools/benchmark.py                # kernel and step
-    python tools/benchmark.py memory plan    # any of: kernel, threads, step, real, memory, plan, long, state
+    python tools/benchmark.py memory plan    # or any of the parts that --help lists
 
 It uses the GPU where Paddle has one. The peers need the `peers` extra, here or in the Python that --peer_python names.
 """
@@ -18,6 +18,8 @@ from benchmarks.runner import Runner
 PARTS = {
     "kernel": speed.kernel,
     "threads": speed.threads,
+    "masks": speed.masks,
+    "heads": speed.heads,
     "step": speed.step,
     "real": speed.real,
     "memory": memory.growth,
@@ -29,7 +31,7 @@ PARTS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", default=["kernel", "step"])
+    parser.add_argument("parts", nargs="*", metavar="PART", default=["kernel", "step"], help=", ".join(PARTS))
     parser.add_argument("--peer_python", default=sys.executable, help="a Python with torch, transformers and deepspeed")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/benchmark"), help="for logs and the plot")
     options = parser.parse_args()

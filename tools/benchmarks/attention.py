@@ -1,4 +1,4 @@
-"""Times causal attention, forward and backward, in one process. Prints the best seconds of each case as JSON.
+"""Times attention, forward and backward, alone or on a launcher's ranks. Prints each case's best seconds as JSON.
 
 usage: attention.py ours|paddle|torch cpu|cuda CASES_AS_JSON
 """
@@ -24,8 +24,18 @@ def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: in
     from paddle_seqpar import kernels
 
     dtype = "float32" if device == "cpu" else "bfloat16"
-    q, k, v, dout = (paddle.randn([1, length, n, dim]).astype(dtype) for n in (heads, kv_heads, kv_heads, heads))
-    ids = np.arange(length)[None] // options["document"] if "document" in options else None
+    sp.init_fleet(sep=paddle.distributed.get_world_size())
+    chunk_size, value_dim = 2048 if device == "cpu" else None, options.get("value_dim", dim)
+    rows = options.get("batch", 1), sp.SequenceLayout(length, chunk_size).local_length
+    shapes = (heads, dim), (kv_heads, dim), (kv_heads, value_dim), (heads, value_dim)
+    q, k, v, dout = (paddle.randn([*rows, *shape]).astype(dtype) for shape in shapes)
+    mask: dict[str, Any] = {"causal": bool(options.get("causal", True)), "window": options.get("window")}
+    if "document" in options:
+        mask["document_ids"] = np.arange(length)[None] // options["document"]
+    if "answer" in options:  # answers of this length follow the prompt, and do not see each other
+        stops = (np.arange(length) // options["answer"] + 1) * options["answer"]
+        stops[: options["prompt"]] = length
+        mask["startend_row_indices"] = stops.reshape(1, 1, -1, 1)
 
     def run() -> None:
         os.environ["OMP_NUM_THREADS"] = str(options.get("threads", 1))
@@ -33,8 +43,7 @@ def paddle_case(library: str, device: str, length: int, heads: int, kv_heads: in
         for x in inputs:
             x.stop_gradient = False
         if library == "ours":
-            layout = sp.SequenceLayout(length, 2048 if device == "cpu" else None)
-            out = sp.fpdt_attention(*inputs, layout, window=options.get("window"), document_ids=ids)
+            out = sp.fpdt_attention(*inputs, sp.SequenceLayout(length, chunk_size, order="interleaved"), **mask)
         else:
             out = paddle.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True)
         out.backward(dout)
@@ -72,6 +81,7 @@ if __name__ == "__main__":
     runs = [make(library, device, **case) for case in json.loads(cases)]
     # The cases take turns, so that a slow spell of the machine does not fall on one of them alone.
     rounds: list[list[float]] = []
-    while len(rounds) < ROUNDS and sum(map(sum, rounds)) < ENOUGH_SECONDS * len(runs):
+    has_peers = "PADDLE_TRAINER_ID" in os.environ  # ranks must all run the same rounds, whatever their clocks say
+    while len(rounds) < ROUNDS and (has_peers or sum(map(sum, rounds)) < ENOUGH_SECONDS * len(runs)):
         rounds.append([seconds_of(run) for run in runs])
     print(json.dumps([min(each) for each in zip(*rounds)]))

@@ -63,11 +63,12 @@ class Runner:
             copies = [subprocess.Popen([program], stdout=subprocess.PIPE) for _ in range(cores)]
             return sum(float(copy.communicate()[0]) for copy in copies)
 
-    def attention(self, library: str, cases: list[dict[str, int]], **variables: str) -> list[float]:
+    def attention(
+        self, library: str, cases: list[dict[str, int]], on_ranks: bool = False, **variables: str
+    ) -> list[float]:
         python = self.peer_python if library == "torch" else sys.executable
-        return json.loads(
-            self._last_line([python, HERE / "attention.py", library, self.device, json.dumps(cases)], variables)
-        )
+        program = [python, *self._launcher * on_ranks, HERE / "attention.py"]
+        return json.loads(self._last_line([*program, library, self.device, json.dumps(cases)], variables))
 
     def config(self, length: int, source: Path = CONFIG, **keys: Any) -> Config:
         return load_config(source, self._overrides(length, keys))
@@ -91,8 +92,7 @@ class Runner:
         shutil.rmtree(self.last_run, ignore_errors=True)
         program = ["-m", "paddle_seqpar", "train"]
         if clocked:
-            launcher = ["-m", "paddle.distributed.launch", "--nproc_per_node", self.ranks, "--host", "127.0.0.1"]
-            program = [*launcher, "--log_dir", self.folder / "launcher", HERE / "timed_train.py"]
+            program = [*self._launcher, HERE / "timed_train.py"]
         flags = [word for key, value in overrides.items() for word in (f"--{key}", value)]
         self._last_line([sys.executable, *program, source, *flags], {"OMP_NUM_THREADS": str(threads)})
         lines = [json.loads(line) for line in (self.last_run / "metrics.jsonl").read_text().splitlines()]
@@ -127,6 +127,11 @@ class Runner:
         path = self.folder / "documents.jsonl"
         path.write_text("".join(json.dumps({"text": text.tobytes().decode()}) + "\n" for text in texts))
         return path
+
+    @property
+    def _launcher(self) -> list[Any]:
+        options = ["--nproc_per_node", self.ranks, "--host", "127.0.0.1", "--log_dir", self.folder / "launcher"]
+        return ["-m", "paddle.distributed.launch", *options]
 
     def _overrides(self, length: int, keys: dict[str, Any]) -> dict[str, Any]:
         return {"max_seq_len": length, "sep_parallel_size": self.ranks, "bf16": bool(self.gpus), **keys}

@@ -82,6 +82,26 @@ def real(runner: Runner) -> None:
             report(f"paddle_seqpar, {dtype}, two threads", f"{two:.2f} s", f"{ours / two:.2f}x one")
 
 
+def masks(runner: Runner) -> None:
+    """A prompt of 8,192 tokens that 8 answers of 1,024 share, and heads of 192 whose v has 128; one thread"""
+    base, mla = BASE | {"heads": 2, "kv_heads": 2}, {"dim": 192}
+    answers, rows = {"length": 16384, "prompt": 8192, "answer": 1024}, {"length": 9216, "batch": 8}
+    cases = [base | change for change in (answers, rows, mla | {"value_dim": 128}, mla)]
+    shared, separate, own_size, padded = runner.attention("ours", cases)
+    report("one row with a shared prompt", f"{shared:.2f} s", f"{separate / shared:.2f}x eight rows")
+    report("v of 128", f"{own_size:.2f} s", f"{padded / own_size:.2f}x v of 192")
+
+
+def heads(runner: Runner) -> None:
+    """Attention at 16,384 tokens on two ranks of one thread: the time for each head of 64, with 1, 2 and 3 heads"""
+    counts, kinds = (1, 2, 3), {"causal": 1, "not causal": 0}
+    cases = [BASE | {"length": 16384, "heads": n, "kv_heads": n, "causal": c} for c in kinds.values() for n in counts]
+    seconds = iter(runner.attention("ours", cases, on_ranks=True))
+    for kind in kinds:
+        each = [next(seconds) / count for count in counts]
+        report(kind, *(f"{time:.3f} s, {time / each[1]:.2f}x" for time in each))
+
+
 def step(runner: Runner) -> None:
     """A training step of configs/bench.yaml at 16,384 tokens, on ranks of one thread"""
     ceiling, work = runner.ceiling(), _work(runner.config(STEP_LENGTH))
