@@ -13,6 +13,7 @@ INSTRUCTION_SETS = {"generic": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma"]
     INSTRUCTION_SETS["avx512"] = ["-mavx512f", "-mavx512dq", "-mfma"]
+    INSTRUCTION_SETS["avx512bf16"] = [*INSTRUCTION_SETS["avx512"], "-mavx512bw", "-mavx512bf16"]
 
 
 class BuildLibraries(build_ext):

@@ -16,11 +16,11 @@ static Floats noise(Index count) {
 }
 
 struct AnyType {
-    Type type = static_cast<Type>(draw(0, 2));
+    Type type;
     Floats wide;
     std::vector<std::uint16_t> narrow;
 
-    explicit AnyType(Index count) {
+    AnyType(Index count, bool pairs) : type(pairs ? Type::kBfloat16 : static_cast<Type>(draw(0, 2))) {
         if (type == Type::kFloat32) wide = noise(count);
         if (type != Type::kFloat32) narrow.assign(count, 0x3c00);
     }
@@ -32,6 +32,8 @@ static int attention(Index queries, Index keys, Index dim) {
     a.batch = draw(1, 2), a.queries = queries, a.keys = keys, a.dim = dim;
     a.heads = draw(1, 3), a.first_head = draw(0, 3), a.group_size = draw(1, 3), a.mask_rows = draw(1, a.batch);
     a.mask_heads = draw(0, 1) ? a.heads : 1, a.runs = draw(1, kMostRuns), a.value_dim = draw(0, 1) ? dim : draw(1, 70);
+    const bool pairs = kHasPairs && draw(0, 1);
+    if (pairs) a.dim = dim = round_up(dim, kLanes), a.value_dim = round_up(a.value_dim, kLanes);
     a.kv_heads = (a.first_head + a.heads - 1) / a.group_size - a.first_head / a.group_size + 1;
     a.first_query_place = a.first_key_place = 5'000'000'000, a.dropout_key = ~0ull;
     a.dropout = draw(0, 1) * 0.3, a.scale = 0.1;
@@ -40,7 +42,8 @@ static int attention(Index queries, Index keys, Index dim) {
         for (std::size_t i = 0; i < first.size(); i++) first[i] = draw(0, queries), stop[i] = draw(0, queries);
     }
     const Index q_rows = a.batch * queries * a.heads, k_rows = a.batch * keys * a.kv_heads;
-    const AnyType q(q_rows * dim), k(k_rows * dim), v(k_rows * a.value_dim), dout(q_rows * a.value_dim);
+    const AnyType q(q_rows * dim, pairs), k(k_rows * dim, pairs);
+    const AnyType v(k_rows * a.value_dim, pairs), dout(q_rows * a.value_dim, pairs);
     Floats out(q_rows * a.value_dim), lse(q_rows, -kInfinity);
     Floats dq(q_rows * dim), dk(k_rows * dim), dv(k_rows * a.value_dim);
     Floats bias = noise(a.heads * a.distances()), dbias(bias.size());

@@ -70,7 +70,10 @@ def check(kernel, rng, sq, sk, dim, *, batch=1, kv_heads=1, group=1, dtype="floa
 
     got = [as_array(state.out), as_array(state.lse), as_array(dq), dk, dv, None if bias is None else dbias]
     wanted = [want.out[:, :, own], want.lse[:, own], want.dq[:, :, own], want.dk, want.dv, want.dbias]
-    reference.assert_attention_close(got, wanted, options.get("tolerance", 2e-5), f"{sq=} {sk=} {dim=}")
+    # With bfloat16 instructions the weights are rounded to 8 bits before they multiply, as on a GPU.
+    rounds = kernel.instruction_set == "avx512bf16" and q.dtype == paddle.bfloat16 and not (dim | value_dim) % 16
+    tolerance = 2**-7 if rounds else options.get("tolerance", 2e-5)
+    reference.assert_attention_close(got, wanted, tolerance, f"{sq=} {sk=} {dim=}")
     return got
 
 
@@ -80,7 +83,7 @@ def random_documents(rng, batch, length):
     return np.stack([rng.permutation(5)[run] - 1 for run in runs])
 
 
-def check_random_blocks(kernel, count):
+def check_random_blocks(kernel, count, pairs=False):
     rng = np.random.default_rng(0)
     for case in range(count):
         sq, sk = (int(rng.integers(1, rng.choice([20, 300]))) for _ in "qk")
@@ -97,12 +100,22 @@ def check_random_blocks(kernel, count):
         if case % 3 == 0:
             options["ids"] = random_documents(rng, batch, sq), random_documents(rng, batch, sk)
         dim, value_dim = (int(rng.integers(1, rng.choice([24, 257]))) for _ in "kv")
+        if pairs:
+            dim, value_dim, options["dtype"] = dim + -dim % 16, value_dim + -value_dim % 16, "bfloat16"
         options["value_dim"] = value_dim if case % 2 else dim
         check(kernel, rng, sq, sk, dim, batch=batch, kv_heads=kv_heads, group=group, **options)
 
 
 def test_random_blocks(kernel):
     check_random_blocks(kernel, 40)
+
+
+@pytest.mark.skipif("avx512bf16" not in native.instruction_sets(), reason="needs bfloat16 instructions")
+def test_random_blocks_multiplied_in_bfloat16(monkeypatch):
+    kernel = native.NativeKernel("avx512bf16")
+    check_random_blocks(kernel, 40, pairs=True)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    check(kernel, np.random.default_rng(1), 301, 4401, 48, causal=True, bias=True, cut=1, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("dim", [1, 64, 256])

@@ -22,6 +22,7 @@ COMPILER = os.environ.get("CXX", "c++")
 BLOCKINGS = {
     "avx512": ["-DLANES=16", "-DREGISTERS=32"],
     "avx2": ["-DLANES=8", "-DREGISTERS=16"],
+    "avx512bf16": ["-march=native"],
     "aarch64": ["-DLANES=4", "-DREGISTERS=32"],
 }
 needs_compiler = pytest.mark.skipif(not (shutil.which(COMPILER) and native.available()), reason="no C++ compiler")
@@ -44,7 +45,7 @@ def build_package(folder, **environment):
 @pytest.mark.parametrize("blocking", ["avx512", pytest.param("aarch64", marks=pytest.mark.slow)])
 def test_the_blocking_of_other_processors_is_exact(tmp_path, blocking):
     built = compile_to(tmp_path / "other.so", SOURCES / "library.cpp", "-O0", "-shared", "-fPIC", *BLOCKINGS[blocking])
-    kernel = native.NativeKernel()
+    kernel = native.NativeKernel("generic")
     kernel.library = library.Library(built)
     check_random_blocks(kernel, 16)
 
@@ -52,9 +53,11 @@ def test_the_blocking_of_other_processors_is_exact(tmp_path, blocking):
 @needs_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sanitizers", "blocking"), [("address,undefined", "avx2"), ("address,undefined", "avx512"), ("thread", "aarch64")]
+    ("sanitizers", "blocking"), [("address,undefined", "avx2"), ("address,undefined", "avx512"), ("address,undefined", "avx512bf16"), ("thread", "aarch64")]
 )
 def test_sanitizers_pass_on_ragged_sizes(tmp_path, sanitizers, blocking):
+    if blocking == "avx512bf16" and blocking not in native.instruction_sets():
+        pytest.skip("needs bfloat16 instructions")
     flags = ["-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", *BLOCKINGS[blocking]]
     program = compile_to(tmp_path / "ragged", Path(__file__).with_name("ragged_sizes.cpp"), *flags)
     result = subprocess.run([program], capture_output=True, text=True)
@@ -80,7 +83,7 @@ def test_the_build_succeeds_without_a_compiler(tmp_path):
 @needs_compiler
 @pytest.mark.slow
 def test_the_build_makes_a_library_for_each_instruction_set(tmp_path):
-    names = ["avx2", "avx512", "generic"] if platform.machine() == "x86_64" else ["generic"]
+    names = ["avx2", "avx512", "avx512bf16", "generic"] if platform.machine() == "x86_64" else ["generic"]
     assert set(build_package(tmp_path)) >= {f"{name}.kernels.so" for name in names}
 
 

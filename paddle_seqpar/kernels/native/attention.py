@@ -26,7 +26,7 @@ class AttentionArguments(ctypes.Structure):
 
 
 class NativeKernel:
-    """The CPU kernel, for float32, float16 and bfloat16 heads of up to 256 elements. It computes in float32."""
+    """The CPU kernel, for float32, float16 and bfloat16 heads of up to 256 elements. It sums in float32."""
 
     name = "native"
 

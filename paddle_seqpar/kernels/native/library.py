@@ -17,7 +17,7 @@ from ..threads import thread_count
 INTERFACE_VERSION = 2
 INSTRUCTION_SET_VARIABLE = "PADDLE_SEQPAR_ISA"
 FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)  # in the order of Type in csrc/arrays.h
-_NARROWEST_FIRST = ("generic", "avx2", "avx512")
+_NARROWEST_FIRST = ("generic", "avx2", "avx512", "avx512bf16")
 
 
 class Input(ctypes.Structure):

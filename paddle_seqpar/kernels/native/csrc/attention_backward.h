@@ -15,6 +15,7 @@ struct QueryRows {
     Matrix from(Index query) const { return {data + query * pitch, pitch}; }
 };
 
+template <bool kPairs>
 class BackwardWorker {
   public:
     explicit BackwardWorker(const Attention& block)
@@ -83,6 +84,13 @@ class BackwardWorker {
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) lse_[i] = lse / kLn2;
         }
+        scores_.finish_queries();
+        if constexpr (kPairs) {
+            dout_.pair_up();
+            for (const QueryRows* rows : {&q_rows_, &dout_rows_}) {
+                pair_rows(rows->from(0), {0, tile.queries.size()}, rows->width, rows->from(0));
+            }
+        }
     }
 
     // Fills one panel's columns of the weights and of the scores' gradient, and adds its part of dq.
@@ -97,15 +105,14 @@ class BackwardWorker {
         }
         if (keys.empty()) return;
         weights = weights.from(keys.first - tile_keys.first), dscores = dscores.from(keys.first - tile_keys.first);
-        const Matrix k = slab_.k.from(slot, keys.first), v = slab_.v.from(slot, keys.first);
-        scores_.compute(panel, tile.seen[slot][panel], k, weights);
-        multiply<Left::kPlain>(v, dout_[panel], dscores, keys.size(), kPanel, block_.value_dim, Result::kSet);
+        scores_.compute(panel, tile.seen[slot][panel], slab_.k, slot, weights);
+        slab_.v.dot(slot, keys, dout_, panel, dscores);
         if (dropout_.active()) {
             through_softmax<true>(panel, keys, weights, dscores);
         } else {
             through_softmax<false>(panel, keys, weights, dscores);
         }
-        multiply<Left::kTransposed>(k, dscores, dq_[panel], block_.dim, kPanel, keys.size(), Result::kAdd);
+        slab_.k.add_weighted(slot, keys, dscores, dq_[panel]);
     }
 
     // Scores become weights, and the weights' gradient becomes that of the scores.
@@ -134,9 +141,15 @@ class BackwardWorker {
             readers = readers & Range{0, tile.queries.size()};
             if (readers.empty()) continue;
             const auto add = [&](float* by_key, const QueryRows& by_query, const SlabRows& sums) {
-                const Matrix left = Matrix{by_key, kTilePitch}.from(first - keys.first, readers.first);
-                multiply<Left::kPlain>(left, by_query.from(readers.first), sums.from(slot, first), strip.size(),
-                                       by_query.width, readers.size(), Result::kAdd);
+                Matrix left = Matrix{by_key, kTilePitch}.from(first - keys.first, readers.first);
+                alignas(64) float paired[kPairs ? kStrip * kQueryTile / 2 : 1];
+                if constexpr (kPairs) {
+                    pair_columns(left, strip.size(), round_up(readers.size(), kLanes), {paired, kQueryTile / 2});
+                    left = {paired, kQueryTile / 2};
+                }
+                const Range depth = kPairs ? pairs_of(readers) : readers;
+                multiply<kPairs, Left::kPlain>(left, by_query.from(depth.first), sums.from(slot, first), strip.size(),
+                                               by_query.width, depth.size(), Result::kAdd);
             };
             add(weights_, dout_rows_, dv_);
             add(dscores_, q_rows_, dk_);
@@ -182,9 +195,9 @@ class BackwardWorker {
     }
 
     const Attention& block_;
-    Slab slab_;
+    Slab<kPairs> slab_;
     SlabRows dk_, dv_;
-    Scores scores_;
+    Scores<kPairs> scores_;
     Dropout dropout_;
     Panels dout_, dq_;
     QueryRows q_rows_, dout_rows_;
@@ -194,10 +207,12 @@ class BackwardWorker {
 
 // A head's query tiles and key tiles are each dealt into `shares` hands. In every round each query hand meets another
 // key hand, so no two threads add to the same row, and the order of all sums is fixed.
-inline void attend_backward(const Attention& block, Index allowed_threads) {
+template <bool kPairs = kHasPairs>
+void attend_backward(const Attention& block, Index allowed_threads) {
+    if (kPairs && !takes_pairs(block)) return attend_backward<false>(block, allowed_threads);
     const Index threads = threads_for(block, allowed_threads), shares = shares_per_head(block, threads);
     const Index tasks = block.batch * block.kv_heads * shares, bias_size = block.heads * block.distances();
-    std::vector<BackwardWorker> workers;
+    std::vector<BackwardWorker<kPairs>> workers;
     for (Index thread = 0; thread < std::min(threads, tasks); thread++) workers.emplace_back(block);
     std::vector<float> dbias(block.dbias ? block.batch * shares * bias_size : 0);
     for (Index round = 0; round < shares; round++) {

@@ -54,6 +54,39 @@ struct Range {
     }
 };
 
+// The pairs that hold these rows. Rows 2n and 2n + 1 make pair n.
+inline Range pairs_of(Range rows) { return {rows.first / 2, (rows.stop + 1) / 2}; }
+
+// Pairs the rows up; one without a partner gets zeros. Each matrix starts at its own first row.
+inline void pair_rows(Matrix from, Range rows, Index width, Matrix to) {
+    const Range pairs = pairs_of(rows);
+    for (Index pair = pairs.first; pair < pairs.stop; pair++) {
+        const Index low = 2 * pair - rows.first, high = low + 1;
+        for (Index i = 0; i < width; i += kLanes) {
+            const Vec lows = low < 0 ? Vec{} : load(from[low] + i);
+            store(to[pair - pairs.first] + i, lane_by_lane(lows, high < rows.size() ? load(from[high] + i) : Vec{}));
+        }
+    }
+}
+
+// Pairs up the neighbours in each row, whose width is a multiple of kLanes.
+inline void pair_columns(Matrix from, Index rows, Index width, Matrix to) {
+    for (Index row = 0; row < rows; row++) {
+        for (Index i = 0; i < width; i += 2 * kLanes) {
+            const Vec second = i + kLanes < width ? load(from[row] + i + kLanes) : Vec{};
+            store(to[row] + i / 2, end_to_end(load(from[row] + i), second));
+        }
+    }
+}
+
+// Whether to multiply in bfloat16, as a GPU does: the weights and the scores' gradient are then rounded to it.
+inline bool takes_pairs(const Attention& block) {
+    for (const Input& input : {block.q, block.k, block.v}) {
+        if (input.type != Type::kBfloat16) return false;
+    }
+    return kHasPairs && block.dim % kLanes == 0 && block.value_dim % kLanes == 0;
+}
+
 // One thread's work: of one batch row and key/value head, every `stride`th tile from the given ones on.
 struct Share {
     Index row, kv_head, first_query_tile, query_stride, first_key_tile, key_stride;
@@ -164,6 +197,9 @@ class Panels {
         float* column = &at(query, 0);
         for (Index d = 0; d < dim_; d++) column[d * kPanel] = row[d] * factor;
     }
+    // In place, as the right side of products along the dimension.
+    void pair_up() const { pair_rows((*this)[0], {0, kPanels * dim_}, kPanel, (*this)[0]); }
+    Matrix paired(Index panel) const { return (*this)[0].from(panel * dim_ / 2); }
 
   private:
     Index dim_;
@@ -174,7 +210,7 @@ class Panels {
 class SlabRows {
   public:
     SlabRows(const Attention& block, Index dim)
-        : pitch_(pitch_for(dim)), data_(std::min(kSlabTiles * kKeyTile, block.keys) * pitch_) {}
+        : pitch_(dim ? pitch_for(dim) : 0), data_(std::min(kSlabTiles * kKeyTile, block.keys) * pitch_) {}
 
     // The rows from `key` on, which lies in the slab's tile `slot`.
     Matrix from(Index slot, Index key) const { return {data_ + (slot * kKeyTile + key % kKeyTile) * pitch_, pitch_}; }
@@ -186,9 +222,54 @@ class SlabRows {
     Scratch data_;
 };
 
+// A slab's keys or values, as the left side of products with a panel of queries.
+template <bool kPairs>
+class SlabOperand {
+  public:
+    SlabOperand(const Attention& block, Index dim)
+        : rows(block, dim),
+          dim_(dim),
+          by_dim_(block, kPairs * dim / 2),
+          by_key_(block, kPairs * dim),
+          weights_(kPairs * kKeyTile / 2 * kPanel) {}
+
+    // Call this when the `rows` of these keys are filled.
+    void pack(Index slot, Range keys) const {
+        if constexpr (kPairs) {
+            pair_columns(rows.from(slot, keys.first), keys.size(), dim_, by_dim_.from(slot, keys.first));
+            pair_rows(rows.from(slot, keys.first), keys, dim_, by_key_.from(slot, keys.first % kKeyTile / 2));
+        }
+    }
+
+    // to[key, query] = rows[key, :] . panels[panel][:, query]
+    void dot(Index slot, Range keys, const Panels& panels, Index panel, Matrix to) const {
+        const Matrix left = (kPairs ? by_dim_ : rows).from(slot, keys.first);
+        const Matrix right = kPairs ? panels.paired(panel) : panels[panel];
+        multiply<kPairs, Left::kPlain>(left, right, to, keys.size(), kPanel, kPairs ? dim_ / 2 : dim_, Result::kSet);
+    }
+
+    // to[d, query] += the sum over keys of rows[key, d] * weights[key, query]
+    void add_weighted(Index slot, Range keys, Matrix weights, Matrix to) const {
+        Matrix left = rows.from(slot, keys.first);
+        if constexpr (kPairs) {
+            pair_rows(weights, keys, kPanel, {weights_, kPanel});
+            left = by_key_.from(slot, keys.first % kKeyTile / 2), weights = {weights_, kPanel}, keys = pairs_of(keys);
+        }
+        multiply<kPairs, Left::kTransposed>(left, weights, to, dim_, kPanel, keys.size(), Result::kAdd);
+    }
+
+    SlabRows rows;
+
+  private:
+    Index dim_;
+    SlabRows by_dim_, by_key_;
+    Scratch weights_;
+};
+
 // The packed keys and values that a thread works on. All query heads of a group reuse them.
+template <bool kPairs>
 struct Slab {
-    SlabRows k, v;
+    SlabOperand<kPairs> k, v;
     Range tiles[kSlabTiles];
     Index count = 0;
 
@@ -248,8 +329,10 @@ struct Slab {
             const Index ahead = block.key_row(share.row, std::min(key + kRowsAhead, block.keys - 1), share.kv_head);
             block.k.prefetch(ahead * block.dim, block.dim);
             block.v.prefetch(ahead * block.value_dim, block.value_dim);
-            block.k.read(at * block.dim, block.dim, k.from(slot, key)[0]);
-            block.v.read(at * block.value_dim, block.value_dim, v.from(slot, key)[0]);
+            block.k.read(at * block.dim, block.dim, k.rows.from(slot, key)[0]);
+            block.v.read(at * block.value_dim, block.value_dim, v.rows.from(slot, key)[0]);
         }
+        k.pack(slot, tiles[slot]);
+        v.pack(slot, tiles[slot]);
     }
 };

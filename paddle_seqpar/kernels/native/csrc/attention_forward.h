@@ -3,6 +3,7 @@
 
 #include "attention_scores.h"
 
+template <bool kPairs>
 class ForwardWorker {
   public:
     explicit ForwardWorker(const Attention& block)
@@ -47,16 +48,16 @@ class ForwardWorker {
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) peak_[i] = lse / kLn2, total_[i] = 1;
         }
+        scores_.finish_queries();
     }
 
     void attend(Index panel, Index slot, Seen seen) {
         const Range keys = seen.keys;
         const Matrix weights{weights_, kPanel};
-        scores_.compute(panel, seen, slab_.k.from(slot, keys.first), weights);
+        scores_.compute(panel, seen, slab_.k, slot, weights);
         soften(panel, keys.size());
         if (dropout_.active()) drop(panel, keys);
-        const Matrix v = slab_.v.from(slot, keys.first);
-        multiply<Left::kTransposed>(v, weights, out_[panel], block_.value_dim, kPanel, keys.size(), Result::kAdd);
+        slab_.v.add_weighted(slot, keys, weights, out_[panel]);
     }
 
     // Turns scores into weights relative to the new peak, and rescales what was summed under the old one.
@@ -106,18 +107,20 @@ class ForwardWorker {
     }
 
     const Attention& block_;
-    Slab slab_;
-    Scores scores_;
+    Slab<kPairs> slab_;
+    Scores<kPairs> scores_;
     Dropout dropout_;
     Panels out_;
     Scratch weights_;  // [key, query of a panel]
     float peak_[kQueryTile], total_[kQueryTile];
 };
 
-inline void attend_forward(const Attention& block, Index allowed_threads) {
+template <bool kPairs = kHasPairs>
+void attend_forward(const Attention& block, Index allowed_threads) {
+    if (kPairs && !takes_pairs(block)) return attend_forward<false>(block, allowed_threads);
     const Index threads = threads_for(block, allowed_threads), shares = shares_per_head(block, threads);
     const Index tasks = block.batch * block.kv_heads * shares;
-    std::vector<ForwardWorker> workers;
+    std::vector<ForwardWorker<kPairs>> workers;
     for (Index thread = 0; thread < std::min(threads, tasks); thread++) workers.emplace_back(block);
     parallel_for(tasks, threads, [&](Index task, Index thread) {
         const Index head = task / shares;

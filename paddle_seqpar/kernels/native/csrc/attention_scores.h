@@ -63,6 +63,7 @@ class Diagonals {
     float values_[kQueryTile + kKeyTile] = {};
 };
 
+template <bool kPairs>
 class Scores {
   public:
     explicit Scores(const Attention& block) : block_(block), q_(block.dim) {}
@@ -71,17 +72,28 @@ class Scores {
         tile_ = &tile, head_ = head;
         if (tile.queries.size() < kQueryTile) q_.clear();
     }
-    void put_query(Index query, const float* row) { q_.put(query, row, block_.scale * kLog2E); }
+    void put_query(Index query, const float* row) { q_.put(query, row, kPairs ? 1 : block_.scale * kLog2E); }
+    void finish_queries() const {
+        if constexpr (kPairs) q_.pair_up();
+    }
 
-    // to[key - keys.first][query of the panel]; -inf where the query does not see the key. `k` starts at keys.first.
-    void compute(Index panel, Seen seen, Matrix k, Matrix to) const {
+    // to[key - keys.first][query of the panel]; -inf where the query does not see the key.
+    void compute(Index panel, Seen seen, const SlabOperand<kPairs>& k, Index slot, Matrix to) const {
         const Range keys = seen.keys;
-        multiply<Left::kPlain>(k, q_[panel], to, keys.size(), kPanel, block_.dim, Result::kSet);
+        k.dot(slot, keys, q_, panel, to);
+        if constexpr (kPairs) scale(keys, to);  // a scaled q would have to be rounded again
         if (block_.bias) add_bias(panel, keys, to);
         if (!seen.by_all) hide(tile_->panel(panel), keys, to);
     }
 
   private:
+    void scale(Range keys, Matrix to) const {
+        const float factor = block_.scale * kLog2E;
+        for (Index key = 0; key < keys.size(); key++) {
+            UNROLL for (Index i = 0; i < kPanel; i += kLanes) store(to[key] + i, load(to[key] + i) * factor);
+        }
+    }
+
     void add_bias(Index panel, Range keys, Matrix to) const {
         Diagonals bias(block_, *tile_, keys);
         bias.read(block_.bias + head_ * block_.distances());

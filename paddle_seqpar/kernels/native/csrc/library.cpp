@@ -34,11 +34,16 @@ OPERATION(seqpar_softmax_grad, Softmax, softmax_grad)
 // Raise this and INTERFACE_VERSION in library.py with every change to an operation's arguments.
 EXPORT int seqpar_interface_version() { return 2; }
 
-// How many of generic, avx2 and avx512 this processor and its operating system can run.
+// How many of generic, avx2, avx512 and avx512bf16 this processor and its operating system can run. The last counts
+// only on AMD processors: it has been measured on no other, and Intel's are reported to run its products slowly.
 EXPORT int seqpar_processor_level() {
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-        return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") ? 3 : 2;
+        if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512dq")) return 2;
+#if !defined(__clang__) && __GNUC__ >= 10 || __clang_major__ >= 9
+        if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) return 4;
+#endif
+        return 3;
     }
 #endif
     return 1;
