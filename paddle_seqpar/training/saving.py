@@ -14,6 +14,7 @@ from .. import distributed, kernels
 from ..checkpoint import run_folder
 from ..data.batches import Batch
 from ..data.indexed import IGNORED_LABEL
+from ..distributed.sharding import kept_rows
 from ..errors import UsageError
 from ..planning.masks import PADDING
 from .engine import Engine
@@ -81,7 +82,8 @@ class Saver:
     @paddle.no_grad()
     def _weights_work(self) -> bool:
         """A loss alone cannot tell: a norm turns what overflows into zeros, and only the gradients are NaN."""
-        squares = sum(float(kernels.precise(weight).square().sum()) for weight in self._engine.model.parameters())
+        weights = (rows for parameter in self._engine.model.parameters() for _, rows in kept_rows(parameter))
+        squares = sum(float(kernels.precise(rows).square().sum()) for rows in weights)
         losses = self._engine.eval_step(self._probe).sums.values()
         return all(distributed.gather_json(math.isfinite(squares + sum(losses)), distributed.world_group()))
 

@@ -53,7 +53,13 @@ def test_the_blocking_of_other_processors_is_exact(tmp_path, blocking):
 @needs_compiler
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sanitizers", "blocking"), [("address,undefined", "avx2"), ("address,undefined", "avx512"), ("address,undefined", "avx512bf16"), ("thread", "aarch64")]
+    ("sanitizers", "blocking"),
+    [
+        ("address,undefined", "avx2"),
+        ("address,undefined", "avx512"),
+        ("address,undefined", "avx512bf16"),
+        ("thread", "aarch64"),
+    ],
 )
 def test_sanitizers_pass_on_ragged_sizes(tmp_path, sanitizers, blocking):
     if blocking == "avx512bf16" and blocking not in native.instruction_sets():
