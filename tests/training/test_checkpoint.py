@@ -175,7 +175,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
         for step, path in run_folder.checkpoints(killed).items():
             engine.load(path)
             assert engine.global_step == step
-        run_folder.make_room(killed, path, step)
+        run_folder.tidy_up(killed)
         assert sorted(killed.iterdir()) == list(run_folder.checkpoints(killed).values())
     assert list(dict.fromkeys(found)) == [(0,), (0, 1), (1,)]
 
