@@ -136,6 +136,12 @@ def test_a_bf16_llama_with_host_offload_trains_as_in_one_cpu_process(layout, rec
         assert used >= {"fused_rms_norm_ext_grad", "fused_rotary_position_embedding"}
 
 
+def test_a_model_that_is_parked_on_the_host_trains_as_in_one_cpu_process():
+    [expected] = run_on_ranks(two_steps)
+    for numbers, _ in run_on_ranks(two_steps_on_a_gpu, recompute=True, offload_model=True, sep=2):
+        assert numbers == pytest.approx(expected, rel=1e-2)
+
+
 def family_steps(fields, make_batch, **keys):
     engine = llama_engine(bf16=True, model=fields, recompute=True, **keys)
     steps = [engine.train_step(make_batch(0, 20)) for _ in range(2)]
