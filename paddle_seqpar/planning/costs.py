@@ -159,8 +159,13 @@ class Run:
 
     @cached_property
     def trained_matrices(self) -> dict[str, int]:
-        frozen = self.config.frozen_parameters
-        return {name: size for name, size in self.matrices.items() if not any(fnmatchcase(name, p) for p in frozen)}
+        config, hidden, trained = self.config, self.model.hidden_size, self.matrices
+        if config.lora or config.lora_path:  # every linear has the hidden size on one side
+            endings = [f"*{target.rpartition('.')[2]}.weight" for target in config.lora_target_modules]
+            linears = [name for name in trained if fnmatchcase(name, "layers.*_proj.weight")]
+            adapted = [name for name in linears if any(fnmatchcase(name, ending) for ending in endings)] or linears
+            trained = {name: config.lora_rank * (hidden + trained[name] // hidden) for name in adapted}
+        return {n: size for n, size in trained.items() if not any(fnmatchcase(n, p) for p in config.frozen_parameters)}
 
     @property
     def parameters(self) -> int:

@@ -154,9 +154,17 @@ def test_the_shipped_million_token_config_fits_24_gb():
     assert estimate_memory(run).total < USABLE_SHARE * 24e9
 
 
-def test_frozen_parameters_are_those_that_the_engine_freezes():
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"frozen_parameters": ["layers.0.*", "*.up_proj.*", "embedding.*"]},
+        {"lora": True},
+        {"lora": True, "lora_rank": 3, "lora_target_modules": "q_proj,down_proj"},
+    ],
+)
+def test_frozen_parameters_are_those_that_the_engine_freezes(keys):
     sp.init_fleet()
-    run = planned({"model": SMALL, "frozen_parameters": ["layers.0.*", "*.up_proj.*", "embedding.*"]})
+    run = planned({"model": SMALL, **keys})
     engine = sp.Engine(sp.build_model(run.config), run.config)
     trained = sum(math.prod(p.shape) for p in engine.model.parameters() if not p.stop_gradient)
     assert run.trained_parameters == pytest.approx(trained, rel=1e-3)
