@@ -89,6 +89,14 @@ class Adapters(_Record):
     alphas: dict[str, Annotated[float, Field(gt=0)]]  # by the name of each adapted layer
 
 
+class Reference(_Record):
+    """DPO's: `[pairs]` keys, the `[pairs, 2]` log-probabilities of their answers, and the weights that gave those."""
+
+    weights: WeightSamples | None
+    keys: StoredTensor
+    log_probs: StoredTensor
+
+
 class Progress(_Record):
     global_step: Size
     consumed_samples: Size
@@ -105,6 +113,7 @@ class Manifest(_Record):
     model: dict[str, Any] | None  # Hugging Face's fields: a valid `model:`
     architecture: dict[str, Any] | None
     adapters: Adapters | None = None
+    reference: Reference | None = None
     progress: Progress
     files: dict[FileName, Size]
     weights: dict[str, StoredTensor]
@@ -112,10 +121,14 @@ class Manifest(_Record):
 
     @model_validator(mode="after")
     def _files_are_listed(self) -> Manifest:
-        tensors = [*self.weights.values(), *self.optimizer.values()]
+        tensors = [*self.weights.values(), *self.optimizer.values(), *self.reference_tensors]
         if any(block.file not in self.files for tensor in tensors for block in tensor.blocks):
             raise ValueError("a block is in a file that is not listed")
         return self
+
+    @property
+    def reference_tensors(self) -> list[StoredTensor]:
+        return [self.reference.keys, self.reference.log_probs] if self.reference else []
 
     def to_json(self) -> str:
         return sealed(self.model_dump())
@@ -164,7 +177,11 @@ def read_manifest(folder: Path) -> Manifest:
 
 def check_files(folder: Path, manifest: Manifest, with_optimizer: bool) -> None:
     """The quick check: every file that will be read is there, and has its full length."""
-    tensors = [*manifest.weights.values(), *(manifest.optimizer.values() if with_optimizer else ())]
+    tensors = [
+        *manifest.weights.values(),
+        *manifest.reference_tensors,
+        *(manifest.optimizer.values() if with_optimizer else ()),
+    ]
     for name in sorted({block.file for tensor in tensors for block in tensor.blocks}):
         path = folder / name
         if not path.is_file():

@@ -66,6 +66,8 @@ Numbers = Annotated[tuple[NonNegative, ...], BeforeValidator(comma_list)]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 Names = Annotated[tuple[str, ...], BeforeValidator(comma_list)]
 Alpha = Annotated[Positive | None, BeforeValidator(lambda value: None if str(value) == "-1" else value)]
+Stage = Annotated[Literal["sft", "dpo"], _synonyms(pt="sft")]
+LossType = Annotated[Literal["sigmoid", "hinge", "ipo", "simpo"], LowerCase]
 Limit = Annotated[Count | None, BeforeValidator(lambda value: None if str(value) in ("-1", "0") else value)]
 Offload = Annotated[Literal["none", "host", "disk"], _synonyms(false="none", no="none", off="none")]
 Schedule = Annotated[Literal["linear", "cosine", "constant"], _synonyms(constant_with_warmup="constant")]
@@ -93,6 +95,19 @@ class AdapterKeys(Settings):
     lora_dropout: Fraction = key(0.0, "dropout on the adapters' input")
     lora_target_modules: Names = key((), "the layers to adapt, like q_proj,v_proj; unset: every linear of the blocks")
     lora_path: NameOrPath | None = key(None, "adapters to start from: a folder that peft wrote, or its name on the hub")
+
+
+class ObjectiveKeys(Settings):
+    """Objective"""
+
+    stage: Stage = key(
+        "sft", "sft trains on the data's labels, also in pre-training; dpo on chosen and rejected answers"
+    )
+    beta: Positive = key(0.1, "DPO: a reward is this times the log-probability's change from the starting weights")
+    loss_type: LossType = key("sigmoid", "DPO: sigmoid, hinge, ipo or simpo")
+    label_smoothing: Annotated[Fraction, Field(le=0.5)] = key(0.0, "DPO: the share of preferences taken to be wrong")
+    sft_loss_ratio: NonNegative = key(0.0, "DPO: the weight of the chosen answers' mean token loss, which is added")
+    simpo_gamma: NonNegative = key(0.5, "the margin between the rewards that loss_type simpo asks for")
 
 
 class DataKeys(Settings):
@@ -181,4 +196,4 @@ class OutputKeys(Settings):
     logging_dir: UserPath | None = key(None, "the folder for those; unset: output_dir/tensorboard or /visualdl")
 
 
-KEY_GROUPS = (ModelKeys, AdapterKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)
+KEY_GROUPS = (ModelKeys, AdapterKeys, ObjectiveKeys, DataKeys, LayoutKeys, MemoryKeys, StepKeys, OutputKeys)

@@ -14,7 +14,7 @@ from ..errors import UsageError
 from .architecture import MAX_HEAD_DIM, Architecture
 from .families import FAMILIES, Family
 from .files import read_yaml
-from .keys import ALIASES, AdapterKeys, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, OutputKeys, StepKeys
+from .keys import ALIASES, AdapterKeys, DataKeys, LayoutKeys, MemoryKeys, ModelKeys, ObjectiveKeys, OutputKeys, StepKeys
 from .model import resolve_family, unused_fields
 from .paddleformers import translate_keys
 from .rope import scaled_range
@@ -24,7 +24,7 @@ BYTE_EOS_ID = 256
 BYTE_PAD_ID = 257
 
 
-class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, AdapterKeys, ModelKeys):
+class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKeys, AdapterKeys, ModelKeys):
     """All the keys. Make one with `load_config`; each command `require`s the ones that it needs."""
 
     keys_without_effect: dict[str, str] = Field(default={})  # PaddleFormers' keys that were given, with the reason
@@ -125,6 +125,12 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, AdapterKeys
                 not self.lora or self.lora_path,
                 "lora_path decides the layers" if self.lora_path else "lora is false",
             ),
+            **dict.fromkeys(("beta", "loss_type", "sft_loss_ratio"), (self.stage != "dpo", "stage is not dpo")),
+            "label_smoothing": (
+                self.stage != "dpo" or self.loss_type not in ("sigmoid", "simpo"),
+                "only DPO's sigmoid and simpo losses are smoothed",
+            ),
+            "simpo_gamma": (self.stage != "dpo" or self.loss_type != "simpo", "DPO's loss_type is not simpo"),
             "scale_loss": (not self.fp16, "fp16 is false"),
             "min_lr": (self.lr_scheduler_type == "constant", "lr_scheduler_type is constant"),
             "warmup_ratio": (self.warmup_steps, "warmup_steps is set"),
@@ -174,6 +180,8 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, AdapterKeys
             raise UsageError(f"split is {brief(list(self.split))}, but must be 2 or 3 shares, like 98,2,0")
         if self.split and self.split[1] and self.eval_dataset_path:
             raise UsageError("split and eval_dataset_path both give evaluation data; keep only one")
+        if self.has_model and self.stage == "dpo" and not self.architecture.is_language_model:
+            raise UsageError(f"stage is dpo, which needs a decoder, but the model is {self.architecture.model_type}")
         if self.has_model:
             self._check_layout(self.architecture)
         return self

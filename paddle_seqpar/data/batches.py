@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..config.schema import Config
@@ -44,6 +47,16 @@ class StepBatches:
             rows = rows or [{name: values[:0] for name, values in self._sample(first, epoch).items()}]
             batches.append({name: _stack([row[name] for row in rows], name, self._rows) for name in rows[0]})
         return batches, consumed_samples + last - first
+
+    def ahead(self, consumed_samples: int, steps: int, end: int | None = None) -> Iterator[Batch]:
+        """Batches that hold all the rows of the next `steps` steps. If those are an epoch or more, each row once."""
+        source = self
+        if steps * self.global_batch_size >= self.epoch_samples:
+            source, consumed_samples, steps, end = copy.copy(self), 0, self.steps_per_epoch, None
+            source._samples, source._shuffle = self._samples.unblended(), False
+        for _ in range(steps):
+            batches, consumed_samples = source.micro_batches(consumed_samples, end)
+            yield from batches
 
     def _sample(self, place: int, epoch: int) -> Sample:
         index = shuffled(place, len(self._samples), self._seed, "order", epoch) if self._shuffle else place

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def convert(row: Row) -> tuple[list[Row], list[str]]:
     A document has `input_ids` and perhaps `labels`; or `messages` and the chat's other fields; or `text`, and perhaps
     a `prompt` that comes before it and is not trained.
     """
-    given = {name: value for name, value in row.items() if value is not None and value == value}  # pandas' null is NaN
+    given = _given(row)
     shapes = [fields for fields in _CONVERTERS if all(name in given for name in fields)]
     if not shapes:
         needs = "; ".join(" and ".join(fields) for fields in _CONVERTERS)
@@ -37,6 +38,8 @@ def convert(row: Row) -> tuple[list[Row], list[str]]:
             name for fields in _CONVERTERS if row.keys() >= set(fields) for name in fields if name not in given
         ]:
             raise UsageError(f"{null[0]} is null; give it a value, or remove the line")
+        if any(given.keys() >= set(fields) for fields in _PAIR_CONVERTERS):
+            raise UsageError("the line has a chosen answer and a rejected one; to train on such pairs, set stage: dpo")
         raise UsageError(
             f"the line has the fields {brief(list(given))}, but needs one of: {needs}. "
             "In a table, the first line must name the fields"
@@ -45,6 +48,24 @@ def convert(row: Row) -> tuple[list[Row], list[str]]:
     shape = next((fields for fields in shapes if any(given[name] != "" for name in fields)), shapes[0])
     rest = {name: value for name, value in given.items() if value != "" and name not in shape}
     return _CONVERTERS[shape](rest, *(given[name] for name in shape)), list(rest)
+
+
+def convert_pair(row: Row) -> tuple[list[Row], list[str]]:
+    """As `convert`, for a preference: the prompt with its chosen answer, and the prompt with its rejected one."""
+    given = _given(row)
+    shapes = [fields for fields in _PAIR_CONVERTERS if all(name in given for name in fields)]
+    if not shapes:
+        raise UsageError(
+            f"the line has the fields {brief(list(given))}, but DPO needs prompt, chosen and rejected; or messages, "
+            "chosen_response and rejected_response; or src, tgt, response and sort"
+        )
+    shape = next((fields for fields in shapes if any(given[name] != "" for name in fields)), shapes[0])
+    rest = {name: value for name, value in given.items() if (value != "" or name == "prompt") and name not in shape}
+    return _PAIR_CONVERTERS[shape](rest, *(given[name] for name in shape)), [n for n in rest if rest[n] != ""]
+
+
+def _given(row: Row) -> Row:
+    return {name: value for name, value in row.items() if value is not None and value == value}  # pandas' null is NaN
 
 
 # Each converter gets the values of its shape's fields, and takes what else it reads out of `rest`.
@@ -122,7 +143,7 @@ def _prompt_completion(rest: Row, prompt: Any, completion: Any) -> list[Row]:
         raise UsageError(f"completion is {brief(completion)}, but must be a list of messages, as prompt is")
     (chat,) = _chat(rest, prompt + completion)
     for message in chat["messages"][: len(prompt)]:
-        if isinstance(message, dict) and str(message.get("role")).strip().lower() == "assistant":
+        if _role(message) == "assistant":
             message["loss"] = False
     return [chat]
 
@@ -178,6 +199,75 @@ _CONVERTERS: dict[tuple[str, ...], Callable[..., list[Row]]] = {  # a row is rea
     ("src", "tgt"): _src_tgt,
     ("instruction", "output"): _alpaca,
     ("prompt", "completion"): _prompt_completion,
+}
+
+
+def _chosen_rejected(rest: Row, *answers: Any) -> list[Row]:
+    """Three strings are joined with no template. With any messages they make two conversations."""
+    name = next((name for name in ("prompt", "messages", "conversations") if rest.get(name, "") != ""), "prompt")
+    prompt, *answers = map(_nested, (rest.pop(name, None), *answers))
+    if name != "prompt":
+        prompt = _listed(prompt, name)
+    if not any(isinstance(each, list | dict) for each in (prompt, *answers)):
+        if prompt is None:
+            raise UsageError("the line has chosen and rejected as strings, and so needs a prompt, which may be empty")
+        return [{"prompt": string(prompt, "prompt"), "text": string(x, "an answer")} for x in answers]
+
+    def messages(value: Any, role: str) -> list[Any]:
+        listed = [{"role": role, "content": value}] if isinstance(value, str) else as_list(value)
+        return [_message(rest, each) if isinstance(each, dict) else each for each in listed]
+
+    chosen, rejected = (messages(answer, "assistant") for answer in answers)
+    history = messages(prompt, "user") if prompt else []
+    common = sum(1 for _ in itertools.takewhile(lambda both: both[0] == both[1], zip(chosen[:-1], rejected[:-1])))
+    shared = chosen[:common]
+    if not history or (shared and _role(shared[0]) != "assistant"):  # each answer may be a whole conversation
+        if not history or all(message in shared for message in history):
+            history, chosen, rejected = shared, chosen[common:], rejected[common:]
+        elif isinstance(prompt, str):
+            raise UsageError("chosen and rejected start with a question that is not the prompt; keep only one of them")
+    if not history:
+        raise UsageError("chosen and rejected share no first messages, and so need a prompt")
+    history = [each | {"loss": False} if _role(each) == "assistant" else each for each in history]
+    fields = {name: rest.pop(name) for name in ROW_FIELDS if name in rest and name not in ("messages", "label")}
+    return [fields | {"messages": history + answer} for answer in (chosen, rejected)]
+
+
+def _ranked_responses(rest: Row, src: Any, response: Any, sort: Any) -> list[Row]:
+    """PaddleFormers' form. The response with the larger `sort` is chosen, and may go on for several turns."""
+    src, tgt = (as_list(each) for each in (src, rest.pop("tgt", [])))
+    response, sort = _listed(response, "response"), _listed(sort, "sort")
+    if len(src) != len(tgt) + 1:
+        raise UsageError(f"src has {len(src)} turns and tgt has {len(tgt)}, but src needs one more: the last question")
+    if len(response) != 2 or len(sort) != 2 or {type(x) for x in sort} - {int, float} or not abs(sort[0] - sort[1]) > 0:
+        raise UsageError(f"response needs two answers, and sort two different numbers; sort is {brief(sort)}")
+    if _flags([rest.pop("is_system", 0)], "is_system")[0] and tgt:
+        rest["system"], src, tgt = src[0], src[1:], tgt[1:]
+    rest["prompt"] = _turns([*zip(src, tgt), src[-1:]])
+    answers = [as_list(each) for each in (response if sort[0] > sort[1] else response[::-1])]
+    if not all(len(turns) % 2 for turns in answers):
+        raise UsageError("a response of several turns must start and end with the assistant's")
+    return _chosen_rejected(rest, *(_turns(zip([None, *turns[1::2]], turns[::2]))[1:] for turns in answers))
+
+
+def _role(message: Any) -> str | None:
+    return str(message.get("role")).strip().lower() if isinstance(message, dict) else None
+
+
+def _nested(value: Any) -> Any:
+    """A table's cell may hold messages as JSON. Any other text stays text, also if it is other JSON."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"(role|content|from|value)"', value):
+        with suppress(UsageError):
+            parsed = parse_json(value)
+            if all(isinstance(each, dict) and each.keys() & {"role", "from"} for each in parsed):
+                return parsed
+    return value
+
+
+_PAIR_CONVERTERS: dict[tuple[str, ...], Callable[..., list[Row]]] = {
+    ("chosen", "rejected"): _chosen_rejected,
+    ("chosen_response", "rejected_response"): _chosen_rejected,
+    ("src", "response", "sort"): _ranked_responses,
 }
 
 

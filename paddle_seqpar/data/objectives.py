@@ -14,6 +14,7 @@ from ..errors import UsageError
 from .examples import Example
 from .indexed import IGNORED_LABEL
 from .packing import Piece
+from .pairs import Pair
 from .tokenizer import Tokenizer, load_tokenizer
 
 Sample = dict[str, np.ndarray]
@@ -26,7 +27,7 @@ _SENTENCE_ENDS = ".!?\n\u3002"
 def choose_objective(config: Config) -> Objective:
     model = config.architecture if config.has_model else None
     if model is None or model.is_language_model:
-        return next_token_sample
+        return preference_sample if config.stage == "dpo" else next_token_sample
     kind = SourceToTarget if model.encoder_layers else Classification if model.num_labels else MaskedTokens
     return kind(config, load_tokenizer(config))
 
@@ -34,6 +35,19 @@ def choose_objective(config: Config) -> Objective:
 def next_token_sample(pieces: list[Piece], _seed: int) -> Sample:
     """input_ids, labels (not shifted) and document_ids, each int64 [length]."""
     return _row([{"input_ids": piece.tokens, "labels": piece.labels} for piece in pieces])
+
+
+def preference_sample(pairs: list[Pair], _seed: int) -> Sample:
+    """As `next_token_sample`, with answer_ids: 0 in a pair's prompt, 1 in its chosen answer and 2 in the rejected."""
+    documents = [
+        {
+            "input_ids": _joined(*(part.tokens for part in pair)),
+            "labels": _joined(*(part.labels for part in pair)),
+            "answer_ids": np.repeat(np.arange(3), [len(part.tokens) for part in pair]),
+        }
+        for pair in pairs
+    ]
+    return _row(documents)
 
 
 def _row(documents: list[Sample], **numbered: str) -> Sample:

@@ -42,8 +42,10 @@ class Rows:
         return self._spans.mapped.reshape(-1, 2)[ends[row - 1] if row else 0 : ends[row]].tolist()
 
     def pieces(self, row: int) -> list[Piece]:
-        tokens, labels = self._tokens.mapped, self._labels.mapped
-        return [Piece(np.array(tokens[a:b], np.int64), np.array(labels[a:b], np.int64)) for a, b in self.spans(row)]
+        return [self.piece(*span) for span in self.spans(row)]
+
+    def piece(self, start: int, stop: int) -> Piece:
+        return Piece(*(np.array(each.mapped[start:stop], np.int64) for each in (self._tokens, self._labels)))
 
 
 def write_rows(corpus: Corpus, part: Span, max_seq_len: int, packing: bool, frame: int, folder: Path) -> None:

@@ -22,6 +22,8 @@ def prepare_corpus(
     config: Config, paths: Sequence[Path], prefix: Path, progress: Progress | None = None, split: Split = "train"
 ) -> Corpus:
     """Tokenizes the data at `paths` into one corpus at `prefix`, which appears whole or not at all."""
+    if config.stage == "dpo":
+        raise UsageError("prepare writes no pairs for stage: dpo; train reads their files, and keeps the tokens itself")
     found = [DataFiles(config, path, split) for path in paths]
     for data in found:
         if data.indexed:

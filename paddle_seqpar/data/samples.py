@@ -48,6 +48,10 @@ class Samples:
     def __getitem__(self, index: int) -> Sample:
         return self.draw(range(len(self))[index], epoch=0)
 
+    def unblended(self) -> Samples:
+        """Every row of every source, once."""
+        return Samples(self._sources, (), self._seed, self.objective)
+
     def draw(self, index: int, epoch: int) -> Sample:
         if self._epoch[0] != epoch:
             before, after = self._drawn_before(epoch), self._drawn_before(epoch + 1)

@@ -19,6 +19,7 @@ from .examples import ExampleRows, ExampleWriter, example_count, write_example_r
 from .files import DataFiles
 from .indexed import Corpus
 from .packing import Piece, Rows, Span, write_rows
+from .pairs import PairRows, PairWriter
 from .readers import Progress, first_row
 from .tokenizer import Tokenizer, load_tokenizer
 
@@ -31,7 +32,9 @@ class Source:
         self._root, self._model = cache_root(config), config.architecture if config.has_model else None
         self._restores_text = restores_text(config)
         self.warnings = Counter[str]()  # each with the number of rows that it holds for
-        if data.indexed:
+        if config.stage == "dpo":
+            self._parts = [self._pair_rows()]
+        elif data.indexed:
             self._parts = [self._planned(self._verified(Corpus(index.with_suffix("")))) for index in data.files]
         else:
             self._parts = [self._example_rows() if self._holds_examples() else self._document_rows()]
@@ -87,8 +90,26 @@ class Source:
             return self._planned(Corpus(folder / "corpus"))
 
     def _example_rows(self) -> Rows:
-        config, writer = self._config, ExampleWriter(self._config, self._tokenizer)
-        with self._tokenized(["examples", self._frame, *writer.identity], writer.write) as examples:
+        writer = ExampleWriter(self._config, self._tokenizer)
+        with self._planned_examples(["examples", self._frame, *writer.identity], writer.write) as (examples, plan):
+            return ExampleRows(examples, writer.labels, plan)
+
+    def _pair_rows(self) -> Rows:
+        if self.data.indexed:
+            raise UsageError(
+                f"{self.data.path} holds .bin/.idx data, but DPO needs rows with prompt, chosen and rejected"
+            )
+        writer = PairWriter(self._config, self._tokenizer)
+        with self._planned_examples(["pairs", *writer.identity], writer.write) as folders:
+            return PairRows(*folders)
+
+    @contextmanager
+    def _planned_examples(
+        self, identity: list[object], write: Callable[..., Counter[str]]
+    ) -> Iterator[tuple[Path, Path]]:
+        """The cache's folders with the examples, and with the rows of this share of them."""
+        config = self._config
+        with self._tokenized(identity, write) as examples:
             part = (0, example_count(examples))
             if self._share is not None:
                 edges = [round(edge * part[1]) for edge in _edges(config.split)]
@@ -96,7 +117,7 @@ class Source:
             plan = partial(write_example_rows, examples, part, config.max_seq_len, config.packing)
             identity = ["example rows", examples.name, part, config.packing]
             with cached(self._root, identity, [examples / "sizes"], plan) as folder:
-                return ExampleRows(examples, writer.labels, folder)
+                yield examples, folder
 
     def _verified(self, corpus: Corpus) -> Corpus:
         vocab_size = (self._model or self._tokenizer).vocab_size

@@ -183,6 +183,7 @@ class Inputs:
     counts: dict[str, float] = field(default_factory=dict)
     token_labels: Any = None
     document_labels: Any = None
+    answers: Any = None  # of the pairs in a batch of preferences
     source: Any = None  # the ShardedBatch that an encoder reads
     keeps_documents: bool = False  # whether a classifier's logits have an axis for the documents of a row
 

@@ -11,7 +11,6 @@ import paddle
 from .. import distributed
 from ..checkpoint.huggingface import PretrainedWeights
 from ..checkpoint.huggingface.peft import base_model_name, read_peft
-from ..config.architecture import Architecture
 from ..config.schema import Config, ConfigSource, load_config
 from ..distributed import Mesh
 from ..distributed.sharding import Shards
@@ -22,6 +21,7 @@ from .block import Settings
 from .lora import add_lora, load_adapters
 from .objectives import CausalLM, Classification, MaskedLM
 from .parameters import fill, initialize
+from .preference import Preference
 from .t5 import T5
 from .transformer import Origin, Transformer
 
@@ -30,7 +30,7 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     """The model of a YAML file or mapping, on the mp, sep and pp groups that fleet has now.
 
     Its weights are those of `model_name_or_path`, or else depend on the config's seed alone. Pass `weights=False` to
-    skip them when a checkpoint is about to be loaded; with `lora` they are needed anyway. It is ready for
+    skip them when a checkpoint is about to be loaded; LoRA and DPO need them anyway. It is ready for
     `fleet.distributed_model`; under mp, train it with `Engine` or call `register_sequence_parallel_allreduce_hooks` on
     it. With `sharding: stage3` or `offload_model`, no rank ever holds all the weights, and only `Engine` can train it.
     """
@@ -50,10 +50,13 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
         config.kernel,
     )
     with _default_dtype(config.dtype), paddle.LazyGuard() if config.splits_weights else nullcontext():
-        model = _new_model(architecture, settings, mesh)
+        model = _new_model(config, settings, mesh)
     if config.splits_weights or config.sharding == "stage2":
         _shard(model, config)
-    model.origin, weights = Origin(base_model_name(config), config.seed), weights or config.has_adapters
+    model.origin, weights = (
+        Origin(base_model_name(config), config.seed),
+        weights or config.has_adapters or config.stage == "dpo",
+    )
     if weights and config.model_name_or_path:
         _load_pretrained(model, config)
     elif weights:
@@ -66,11 +69,12 @@ def build_model(config: ConfigSource, *, weights: bool = True) -> Transformer:
     return model
 
 
-def _new_model(architecture: Architecture, settings: Settings, mesh: Mesh) -> Transformer:
+def _new_model(config: Config, settings: Settings, mesh: Mesh) -> Transformer:
+    architecture = config.architecture
     if architecture.encoder_layers:
         return T5(architecture, settings, mesh)
     if architecture.causal:
-        return Transformer(architecture, settings, mesh, CausalLM())
+        return Transformer(architecture, settings, mesh, Preference(config) if config.stage == "dpo" else CausalLM())
     if not architecture.num_labels:
         return Transformer(architecture, settings, mesh, MaskedLM(), PretrainingHead)
     return Transformer(

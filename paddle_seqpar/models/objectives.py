@@ -34,6 +34,7 @@ class Objective:
     """
 
     keys: ClassVar[tuple[str, ...]] = (*_SEQUENCE_KEYS, "labels", "loss_mask")
+    metrics: ClassVar[tuple[str, ...]] = ()  # sums that `loss` adds to be reported, over the first term's count
 
     def __init__(self) -> None:
         self._named: set[str] = set()

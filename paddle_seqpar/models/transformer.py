@@ -15,7 +15,7 @@ from ..config.architecture import Architecture
 from ..context_parallel.layout import sum_by_slot
 from ..context_parallel.rng import local_rng
 from ..context_parallel.stage import TokenWiseStage, join, split
-from ..distributed import Group, Mesh, all_reduce
+from ..distributed import Group, Mesh
 from ..distributed.param_group import ParamGroup
 from ..errors import UsageError
 from ..kernels import cast, device_kind, widen
@@ -23,7 +23,7 @@ from ..offload import ChunkedTensor
 from ..planning.masks import Span
 from ..planning.order import default_loss_tokens
 from ..sequence_parallel.linear_ops import column_linear
-from ..sequence_parallel.ops import GatherOp, Move, ScatterOp, sum_over_ranks
+from ..sequence_parallel.ops import GatherOp, ScatterOp, sum_over_ranks
 from .batch import Inputs, ShardedBatch, TokenLabels
 from .block import Block, Settings
 from .layers import Embedding, Head
@@ -112,7 +112,7 @@ class Transformer(nn.Layer):
         for values in self.label_log_probs(self.hidden_states(inputs)[0], inputs.token_labels, temperature, entropy):
             # A label may lie on another rank than the token that predicts it.
             own = cast(sum_by_slot(values, inputs.token_labels.places, math.prod(shape)), values.dtype)
-            whole = Move.apply(own, lambda x: all_reduce(x.clone(), self.mesh.sep), lambda grad: grad)
+            whole = sum_over_ranks(own, self.mesh.sep, noted=False)
             results.append(layout.shard(whole.reshape(shape), grad_scale="none"))
         return *results, layout
 

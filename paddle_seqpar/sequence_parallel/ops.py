@@ -110,8 +110,11 @@ class Move(PyLayer):
         return ctx.backward_move(grad)
 
 
-def sum_over_ranks(share: Tensor, *groups: Group) -> Tensor:
-    """The sum of every rank's share, with the gradient of this rank's own: fleet adds the ranks' gradients."""
+def sum_over_ranks(share: Tensor, *groups: Group, noted: bool = True) -> Tensor:
+    """The sum of every rank's share, with the gradient of this rank's own: fleet adds the ranks' gradients.
+
+    `noted=False` keeps it from `noting_sums`, for a caller that gives each rank its share of the result again.
+    """
 
     def total(x: Tensor) -> Tensor:
         x = x.clone()
@@ -119,7 +122,7 @@ def sum_over_ranks(share: Tensor, *groups: Group) -> Tensor:
             distributed.all_reduce(x, group)
         return x
 
-    _summed_over.get([]).extend(groups)
+    _summed_over.get([]).extend(groups if noted else ())
     return Move.apply(share, total, lambda grad: grad)
 
 

@@ -27,6 +27,7 @@ from ..offload import DiskStore
 from ..planning.masks import Span
 from .base_weights import describe_adapters, match_adapters
 from .optimizer import MeshOptimizer, is_first_copy
+from .reference import preference_of
 from .update_rules import State
 
 _SMALLEST_FILE_BYTES = 16 * 2**20
@@ -60,13 +61,17 @@ def save_checkpoint(
         with distributed.agreement(world, "saving a checkpoint"), writing(action):
             if world.rank == 0:
                 architecture = architecture_fields(getattr(model, "architecture", None))
-                header = {
+                header: dict[str, Any] = {
                     "model": model_fields,
                     "architecture": architecture,
                     "adapters": adapters,
                     "progress": progress,
                 }
-                _publish(partial, path, Manifest.model_validate(header | _merged(parts)))
+                header |= _merged(parts)
+                if preference := preference_of(model):
+                    files, header["reference"] = preference.reference.write(partial)
+                    header["files"] |= files
+                _publish(partial, path, Manifest.model_validate(header))
     except StorageError:
         if world.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
@@ -100,6 +105,8 @@ def load_checkpoint(path: Path, model: Any, optimizer: MeshOptimizer | None) -> 
                 f"{path} holds the state of {brief(manifest.progress.optimizer)}, but the optimizer is "
                 f"{optimizer.rule.name}; use the same one, or load only the weights with load_weights"
             )
+        if optimizer is not None and (preference := preference_of(model)):
+            preference.reference.read(path, manifest.reference)
         for name, tensor in tensors.items():
             for rows, values in rows_to_fill(tensor):
                 _fill(values, path, name, manifest.weights[name], _box(tensor, rows))

@@ -32,6 +32,7 @@ from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
 from .optimizer import LossScale, MeshOptimizer, apply_patterns, stages_of_tied
 from .pipeline import Pipeline
+from .reference import compute_reference
 from .schedule import Schedule, make_schedule
 from .step import (
     Losses,
@@ -131,6 +132,13 @@ class Engine:
         """The loss over all replicas' micro-batches, without dropout. Add results up for the loss of a data set."""
         with self._evaluating():
             return self._run(*self._prepare(micro_batches), None)
+
+    def compute_reference(self, batches: Any) -> None:
+        """For `stage: dpo`: keeps the log-probabilities that the model gives the pairs now, as the reference's.
+
+        Before the first step, give it this replica's batches of all the steps and evaluations to come, in any order.
+        """
+        compute_reference(self, batches)
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """The prompt and its continuation: text for text, a list of ids for ids `[n]`, and a list for a list of either.

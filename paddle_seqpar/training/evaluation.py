@@ -27,7 +27,7 @@ def evaluate(config: ConfigSource) -> dict[str, Any]:
     with distributed.agreement(world, "the start of evaluation"):
         config = with_classifier(with_saved_head(config, run_folder.find_checkpoint(config), warn=world.rank == 0))
     batches = open_batches(config, "eval")
-    engine, origin = load_engine(config)
+    engine, origin = load_engine(config, batches)
     say(f"Evaluating {origin}")
     line = evaluate_batches(engine, batches)
     say(evaluation_text(line))
@@ -50,6 +50,9 @@ def evaluate_batches(engine: Engine, batches: StepBatches, stop: Event | None = 
         with distributed.agreement(distributed.world_group(), "reading data"):
             micro_batches, consumed = batches.micro_batches(consumed)
         total += engine.eval_step(micro_batches)
+    if engine.config.stage == "dpo":
+        figures = {"loss": total.loss, "pairs": total.tokens} | total.metrics
+        return {"global_step": engine.global_step} | {f"eval_{name}": value for name, value in figures.items()}
     first_term = Losses(total.sums, dict(list(total.counts.items())[:1]))
     line = {"eval_loss": total.loss, "eval_ppl": perplexity(first_term.loss), "eval_tokens": total.tokens}
     if "correct" in total.sums:

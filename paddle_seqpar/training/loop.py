@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import ExitStack, closing
+from itertools import chain
 from pathlib import Path
 from threading import Event
 
@@ -22,7 +23,7 @@ from .evaluation import evaluate_batches
 from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, was_evaluated
 from .saving import Saver
 from .schedule import Timeline
-from .startup import check_kernel, open_batches, say, start_ranks
+from .startup import check_kernel, open_batches, prepare_reference, say, start_ranks
 from .stopping import any_rank_asks, stop_requests
 
 
@@ -48,6 +49,10 @@ def train(config: ConfigSource) -> Engine:
         eval_batches = open_batches(config, "eval") if config.evaluates_in_training else None
         timeline = Timeline(config, _data_record(config, batches), progress)
         engine = Engine(build_model(config, weights=not resumed), config, schedule=timeline.learning_rate)
+        if config.stage == "dpo":
+            steps = timeline.total_steps - (progress.global_step if progress else 0)
+            evaluated = eval_batches.ahead(0, eval_batches.steps_per_epoch) if eval_batches else ()
+            prepare_reference(engine, resumed, chain(batches.ahead(timeline.start, steps, timeline.end), evaluated))
         if resumed and progress:
             engine.load(resumed)
             _report_resume(resumed, progress, timeline)
@@ -180,6 +185,7 @@ class _Run:
             "interval_tokens_per_second_per_device": sum(tokens) * per_second_per_device,
             "peak_memory_bytes": max(peaks),
         }
+        line |= result.metrics
         line |= {"loss_scale": loss_scale} if self.config.fp16 else {}
         line |= {"step_was_skipped": True} if result.step_was_skipped else {}
         with distributed.agreement(world, "logging"):

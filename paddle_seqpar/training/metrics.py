@@ -32,11 +32,18 @@ def perplexity(loss: float) -> float:
 
 
 def evaluation_text(line: dict[str, Any]) -> str:
+    if "eval_pairs" in line:
+        return f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}{_rewards(line, 'eval_')}"
     accuracy = f"  eval_accuracy {line['eval_accuracy']:.4f}" if "eval_accuracy" in line else ""
     return (
         f"step {line['global_step']}  eval_loss {line['eval_loss']:.4f}  eval_ppl {line['eval_ppl']:.4g}  "
         f"eval_tokens {line['eval_tokens']}{accuracy}"
     )
+
+
+def _rewards(line: dict[str, Any], prefix: str = "") -> str:
+    names = {"margin": f"{prefix}rewards/margins", "accuracy": f"{prefix}rewards/accuracies"}
+    return "".join(f"  {label} {line[name]:.3f}" for label, name in names.items() if name in line)
 
 
 def count_tokens(batch: dict[str, np.ndarray]) -> int:
@@ -116,11 +123,12 @@ class MetricsLog:
 
     def training(self, line: dict[str, Any], total_steps: int, board_only: dict[str, float]) -> None:
         text = (
-            f"step {line['global_step']}/{total_steps}  loss {line['loss']:.4f}  grad norm {line['grad_norm']:.3g}  "
+            f"step {line['global_step']}/{total_steps}  loss {line['loss']:.4f}{_rewards(line)}  "
+            f"grad norm {line['grad_norm']:.3g}  "
             f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  "
             f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{'  (skipped)' if line.get('step_was_skipped') else ''}"
         )
-        self.write(line, board_only | {"perplexity": perplexity(line["loss"])})
+        self.write(line, board_only | ({} if _rewards(line) else {"perplexity": perplexity(line["loss"])}))
         logger.info(text, extra={"metrics": line, "total_steps": total_steps})
 
     def evaluation(self, line: dict[str, Any]) -> None:

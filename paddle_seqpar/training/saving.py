@@ -43,7 +43,8 @@ class Saver:
     def after_step(self, result: StepResult, batch: Batch, loss_scale_fell: bool) -> None:
         step = self._engine.global_step
         if not (result.step_was_skipped and self._probe):
-            self._probe = _shortened(batch) if self._config.architecture.is_language_model else batch
+            may_cut = self._config.architecture.is_language_model and self._config.stage != "dpo"
+            self._probe = _shortened(batch) if may_cut else batch
         if not result.step_was_skipped:
             self._failed_steps, self._good = [], self._good or self._resumed
             self.prune()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from typing import Literal
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
 
 import paddle
 
@@ -25,20 +27,34 @@ _PER_MACHINE_KEYS = {"offload_dir", "data_cache_dir"}
 logger = logging.getLogger("paddle_seqpar")
 
 
-def load_engine(config: Config) -> tuple[Engine, str]:
+def load_engine(config: Config, to_evaluate: StepBatches | None = None) -> tuple[Engine, str]:
     """An engine with the weights of the config's checkpoint, else its initial ones; and which those are, in words."""
     with distributed.agreement(distributed.world_group(), "finding the checkpoint") as facts:
         facts["checkpoint"] = checkpoint = run_folder.find_checkpoint(config)
         config = with_saved_head(config, checkpoint)
-        adapters = read_manifest(checkpoint).adapters if checkpoint else None
+        manifest = read_manifest(checkpoint) if checkpoint else None
     if not checkpoint and distributed.world_group().rank == 0:
         run_folder.warn_of_no_checkpoint(config)
-    built = config if not adapters or adapters.seed is None else config.model_copy(update={"seed": adapters.seed})
-    engine = Engine(build_model(built, weights=not checkpoint or bool(adapters)), config)
+    built = config
+    if manifest:  # its seed drew any weights that LoRA's base or DPO's reference does not read from a file
+        seed = manifest.adapters.seed if manifest.adapters else None
+        built = config.model_copy(update={"seed": manifest.progress.seed if seed is None else seed})
+    engine = Engine(build_model(built, weights=manifest is None or bool(manifest.adapters)), config)
+    if to_evaluate and config.stage == "dpo":
+        known = checkpoint if manifest and manifest.reference else None
+        prepare_reference(engine, known, to_evaluate.ahead(0, to_evaluate.steps_per_epoch))
     if checkpoint:
         engine.global_step = load_checkpoint(checkpoint, engine.model, None).global_step
     initial = config.model_name_or_path or "untrained weights, as there is no checkpoint"
     return engine, str(checkpoint or (f"{config.lora_path} on {initial}" if config.lora_path else initial))
+
+
+def prepare_reference(engine: Engine, checkpoint: Path | None, batches: Iterable[Any]) -> None:
+    """Reads DPO's reference from the checkpoint, and completes it. The model must have its starting weights."""
+    with distributed.agreement(distributed.world_group(), "reading the reference's log-probabilities"):
+        if checkpoint:
+            engine.model.objective.reference.read(checkpoint, read_manifest(checkpoint).reference)
+    engine.compute_reference(batches)
 
 
 def start_ranks(config: ConfigSource) -> Config:

@@ -61,6 +61,11 @@ def objective_of(model: Any, step: TrainStep | None) -> Objective | TrainStep:
     return step or (own if own and is_unchanged else TrainStep())
 
 
+def metrics_of(model: Any) -> tuple[str, ...]:
+    own = getattr(model, "objective", None)
+    return own.metrics if isinstance(own, Objective) else ()
+
+
 @dataclass(frozen=True)
 class Losses:
     """Summed losses and their label counts by term, over all ranks. Adding two weighs them by their counts."""
@@ -76,6 +81,12 @@ class Losses:
     def tokens(self) -> int:
         """The labels that the first term counts."""
         return round(next(iter(self.counts.values()), 0))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The sums that are no part of the loss, such as DPO's rewards, as means over the first term's count."""
+        count = next(iter(self.counts.values()), 0)
+        return {name: total / count for name, total in self.sums.items() if name not in self.counts and count}
 
     def __add__(self, other: Losses) -> Losses:
         return Losses(add_by_term([self.sums, other.sums]), add_by_term([self.counts, other.counts]))
@@ -147,18 +158,19 @@ def score(
     """The weighted sum to run backward from, if there is one, and the summed losses by term."""
     with noting_sums() as in_loss:
         terms = by_term(step.loss(model, outputs, inputs))
+    metrics = metrics_of(model)
     for term, value in terms.items():
         if not isinstance(value, Tensor) or value.size != 1:
             given = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
             raise UsageError(f"the loss part returned {given} for {term!r}; return the sum, as a scalar tensor")
-        if weights is not None and term not in weights:
+        if weights is not None and term not in weights and term not in metrics:
             raise UsageError(f"the loss part returned the term {term!r}, but the count part only {list(weights)}")
     sums = {term: kernels.precise(value.detach()) for term, value in terms.items()}
     if any(group.nranks > 1 and group.ranks == distributed.sep_group().ranks for group in summed_over + in_loss):
         sums = _shares_of(sums, distributed.sep_group())
     if weights is None or not terms:
         return None, sums
-    first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items())
+    first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items() if term in weights)
     return sum(others, first), sums
 
 

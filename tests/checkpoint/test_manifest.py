@@ -105,7 +105,7 @@ def test_a_newer_format_asks_for_an_upgrade(folder):
 
 def test_format_1_reads_as_format_2_with_nothing_lost(folder):
     manifest = read_manifest(FORMAT_1)
-    added = {"format": 2, "adapters": None, "progress": fields()["progress"] | {"data": None}}
+    added = {"format": 2, "adapters": None, "reference": None, "progress": fields()["progress"] | {"data": None}}
     assert fields()["format"] == 1 and manifest.model_dump() == fields() | added
     assert reread(folder, manifest.to_json()) == manifest
 

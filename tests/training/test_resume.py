@@ -58,7 +58,7 @@ def listing(keys):
 
 
 def as_format_1(checkpoint):
-    fields = read_manifest(checkpoint).model_dump(exclude={"adapters": True, "progress": {"data"}})
+    fields = read_manifest(checkpoint).model_dump(exclude={"adapters": True, "reference": True, "progress": {"data"}})
     (checkpoint / "manifest.json").write_text(sealed(fields | {"format": 1}))
 
 
