@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 from paddle.base import core, framework
+from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 
 def autocast_dtype() -> paddle.dtype | None:
@@ -68,6 +69,14 @@ def default_generator() -> Any:
     if kind == "xpu":
         return core.default_xpu_generator(int(index))
     return core.default_custom_device_generator(core.CustomPlace(kind, int(index)))
+
+
+def tracker_marks() -> list[Any]:
+    """An object for each generator of fleet's tracker, which is replaced whenever `rng_state` has used that one.
+
+    Comparing the states themselves would turn each into some kilobytes of text.
+    """
+    return list(get_rng_state_tracker().states_.values())
 
 
 @cache

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
+from ..compat.runtime import tracker_marks
 from ..kernels import Autocast, default_generator
 from ..planning.seeds import derive_seed
 
@@ -24,9 +25,9 @@ class ForwardState:
 
     def __init__(self) -> None:
         self.drew = False
-        self._autocast, self._seed = Autocast(), _fingerprint()
+        self._autocast, self._seed = Autocast(), derive_seed(repr(_generator_state()))
         self._starts: dict[tuple[str, int], Any] = {}
-        self._latest: tuple[Any, dict[str, Any]] = None, {}
+        self._latest: tuple[list[Any], dict[str, Any]] | None = None
         self._end: _Generators | None = None
 
     def seed(self, *parts: int) -> int:
@@ -37,19 +38,15 @@ class ForwardState:
     @contextmanager
     def of(self, function: str, chunk: int) -> Iterator[None]:
         """Run a function on a chunk: afresh the first time, and ever after as it ran then."""
-        generator, tracker = default_generator(), get_rng_state_tracker()
-        outer, tracked, is_replay = generator.get_state(), self._tracked(), (function, chunk) in self._starts
-        if (start := self._starts.setdefault((function, chunk), tracked)) is not tracked:
-            tracker.set_states_tracker(start)
+        generator, key, is_replay = default_generator(), (function, chunk), (function, chunk) in self._starts
+        outer = generator.get_state()
         generator.manual_seed(derive_seed(self._seed, paddle.distributed.get_rank(), function, chunk))
-        before = _fingerprint() if chunk == 0 else None  # the first chunk speaks for the rest
+        before = None if chunk or is_replay or self.drew else _generator_state()  # the first chunk speaks for the rest
         try:
-            with self._autocast.restored():
+            with self._tracked_again(key) if is_replay else self._tracked_first(key), self._autocast.restored():
                 yield
-            self.drew |= before is not None and before != _fingerprint()
+            self.drew |= before is not None and before != _generator_state()
         finally:
-            if is_replay:
-                tracker.set_states_tracker(tracked)
             generator.set_state(outer)
 
     def finish(self) -> None:
@@ -61,13 +58,23 @@ class ForwardState:
             paddle.rand([1])
         self._end = _Generators()
 
-    def _tracked(self) -> dict[str, Any]:
-        """The generators of fleet's tracker. Chunks share one copy while nothing draws from them."""
-        states = get_rng_state_tracker().get_states_tracker()
-        values = {name: state.__getstate__() for name, state in states.items()}
-        if values != self._latest[0]:
-            self._latest = values, states
-        return self._latest[1]
+    @contextmanager
+    def _tracked_first(self, key: tuple[str, int]) -> Iterator[None]:
+        """Notes where fleet's tracker stood, if the chunk draws from it. Until one does, a single copy serves."""
+        if self._latest is None or _tracker_was_used(self._latest[0]):
+            self._latest = tracker_marks(), get_rng_state_tracker().get_states_tracker()
+        marks, states = self._latest
+        yield
+        self._starts[key] = states if _tracker_was_used(marks) else None
+
+    @contextmanager
+    def _tracked_again(self, key: tuple[str, int]) -> Iterator[None]:
+        with ExitStack() as stack:
+            if (start := self._starts[key]) is not None:
+                tracker = get_rng_state_tracker()
+                stack.callback(tracker.set_states_tracker, tracker.get_states_tracker())
+                tracker.set_states_tracker(start)
+            yield
 
 
 class BlockState(ForwardState):
@@ -114,7 +121,11 @@ class _Generators:
             np.random.set_state(self._host[1])
 
 
-def _fingerprint() -> int:
-    """Stands for the default generator's state. Unlike a draw, it neither moves it nor waits for the device."""
+def _tracker_was_used(marks: list[Any]) -> bool:
+    return list(map(id, marks)) != list(map(id, tracker_marks()))
+
+
+def _generator_state() -> list[Any]:
+    """Unlike a draw, reading it neither moves the default generator nor waits for the device."""
     _device, *state = default_generator().get_state().__getstate__()  # each rank has a GPU of another number
-    return derive_seed(repr(state))
+    return state
