@@ -16,7 +16,8 @@ from . import transfers
 from .scratch_file import ScratchFile
 from .store import Fetch, Slot, Store, byte_count
 
-# `put` waits while more than this is on its way to disk, though one tensor of any size may be.
+# `put` waits while more than this is on its way to disk, though one tensor of any size may be. From a GPU, a write
+# starts only when all earlier compute has run, so as much may be pending as may be in flight.
 PENDING_BYTES = 8 * 2**20
 
 
@@ -66,10 +67,11 @@ class _Disk:
         self.worker = ThreadPoolExecutor(1, thread_name_prefix="paddle_seqpar-disk")
         self._pending: deque[tuple[_Write, Future[None]]] = deque()
 
-    def make_room(self, nbytes: int) -> None:
+    def make_room(self, nbytes: int, link: transfers.Link) -> None:
         """Wait until `nbytes` more may be pending, and report any write that failed."""
+        limit = transfers.IN_FLIGHT_BYTES if link.is_queued else PENDING_BYTES
         while self._pending and (
-            self._pending[0][1].done() or nbytes + sum(write.nbytes for write, _ in self._pending) > PENDING_BYTES
+            self._pending[0][1].done() or nbytes + sum(write.nbytes for write, _ in self._pending) > limit
         ):
             write, done = self._pending.popleft()
             error = done.exception()
@@ -90,7 +92,7 @@ class _OnDisk:
         self._disk, self._link = disk, transfers.link_of(tensor)
         self._shape, self._dtype = tuple(tensor.shape), tensor.dtype
         nbytes = byte_count(tensor)
-        disk.make_room(nbytes)
+        disk.make_room(nbytes, self._link)
         self._write = _Write(self._link.to_host(tensor), disk.file.reserve(nbytes), nbytes)
         disk.start(self._write)
 
@@ -100,13 +102,15 @@ class _OnDisk:
             self._disk.file.release(write.offset, write.nbytes)
 
     def start_fetch(self) -> Fetch:
-        return self._from_memory() or self._start_read()
+        # A GPU's copy overlaps only the compute that is queued after it, so it cannot wait for the worker's read. The
+        # GPU works through its queue while this thread reads.
+        return self._from_memory() or (self._read_here() if self._link.is_queued else self._start_read())
 
     def fetch_now(self) -> Tensor:
-        fetch = self._from_memory()
-        if fetch is None:  # on this thread, so as not to queue behind writes
-            fetch = self._link.to_device(_read(self._disk.file, self._write.offset, self._buffer()))
-        return fetch()
+        return (self._from_memory() or self._read_here())()  # on this thread, so as not to queue behind writes
+
+    def _read_here(self) -> Fetch:
+        return self._link.to_device(_read(self._disk.file, self._write.offset, self._buffer()), reuse=True)
 
     def _from_memory(self) -> Fetch | None:
         if self._write.error is not None:

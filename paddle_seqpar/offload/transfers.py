@@ -33,6 +33,7 @@ class Link:
     """Blocking copies, for any device. Memory that is already the host's is not copied."""
 
     __slots__ = ("_place", "is_host")
+    is_queued = False  # whether the host runs ahead of the device's copies and compute
 
     def __init__(self, place: Any) -> None:
         self._place = place
@@ -41,7 +42,8 @@ class Link:
     def to_host(self, tensor: Tensor) -> HostCopy:
         return HostCopy(tensor if self.is_host else tensor.cpu(), lambda: None)
 
-    def to_device(self, host: Tensor) -> Fetch:
+    def to_device(self, host: Tensor, reuse: bool = False) -> Fetch:
+        """With `reuse`, the caller gives up `host`, and `host_buffer` may hand it out again."""
         tensor = host if self.is_host else host.to(self._place, blocking=True)
         return lambda: tensor
 
@@ -53,28 +55,35 @@ class Link:
 class GpuLink(Link):
     """All copies share one stream, so they run in order: a reload needs no wait for its offload."""
 
+    is_queued = True
+
     def __init__(self) -> None:
         super().__init__(None)
         self._loader = manipulation.create_async_load()
         # Paddle does not keep pinned memory alive for the copies that use it.
-        self._in_flight: deque[tuple[Any, Tensor]] = deque()
+        self._in_flight: deque[tuple[Any, Tensor, bool]] = deque()
         self._in_flight_bytes = 0
+        self._spare: deque[Tensor] = deque(maxlen=IN_FLIGHT_COPIES)  # making a pinned tensor costs a copy of its size
 
     def to_host(self, tensor: Tensor) -> HostCopy:
         host, task = manipulation.async_offload(tensor, self._loader)
         self._hold(task, host)
         return HostCopy(host, task.cpu_wait)
 
-    def to_device(self, host: Tensor) -> Fetch:
+    def to_device(self, host: Tensor, reuse: bool = False) -> Fetch:
         tensor, task = manipulation.async_reload(host, self._loader)
-        self._hold(task, host)
+        self._hold(task, host, reuse)
         return _Reload(tensor, task)
 
     def host_buffer(self, shape: list[int], dtype: paddle.dtype) -> Tensor:
+        for index, spare in enumerate(self._spare):
+            if list(spare.shape) == shape and spare.dtype == dtype:
+                del self._spare[index]
+                return spare
         return super().host_buffer(shape, dtype).pin_memory()
 
-    def _hold(self, task: Any, host: Tensor) -> None:
-        self._in_flight.append((task, host))
+    def _hold(self, task: Any, host: Tensor, reuse: bool = False) -> None:
+        self._in_flight.append((task, host, reuse))
         self._in_flight_bytes += byte_count(host)
         while self._in_flight:
             oldest = self._in_flight[0][0]
@@ -82,7 +91,10 @@ class GpuLink(Link):
                 if self._in_flight_bytes <= IN_FLIGHT_BYTES or len(self._in_flight) <= IN_FLIGHT_COPIES:
                     return
                 oldest.cpu_wait()
-            self._in_flight_bytes -= byte_count(self._in_flight.popleft()[1])
+            _, host, reuse = self._in_flight.popleft()
+            self._in_flight_bytes -= byte_count(host)
+            if reuse:
+                self._spare.append(host)
 
 
 class _Reload:

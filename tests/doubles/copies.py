@@ -78,7 +78,7 @@ def install(patch, gpu):
     link = transfers.GpuLink()
     patch.setattr(transfers, "link_of", lambda tensor: link)
     patch.setattr(paddle, "CUDAPinnedPlace", lambda: _PINNED)
-    patch.setattr(paddle.Tensor, "pin_memory", lambda tensor: gpu.pin(tensor.clone()))
+    patch.setattr(paddle.Tensor, "pin_memory", lambda tensor: gpu.note("pin_memory") or gpu.pin(tensor.clone()))
     patch.setattr(paddle.device, "synchronize", lambda: gpu.note("host_sync"))
     real_to_tensor = paddle.to_tensor
 

@@ -1,10 +1,12 @@
 """The stores' GPU side, on a pretended copy stream."""
 
+import threading
+
 import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar.offload import HostStore, open_store, transfers
+from paddle_seqpar.offload import DiskStore, HostStore, disk, open_store, transfers
 
 from ..doubles import pretend_gpu
 from . import test_stores as checks
@@ -48,3 +50,26 @@ def test_the_host_does_not_run_far_ahead_of_the_copies(monkeypatch):
             store.put(paddle.ones([4]))
             assert gpu.count("host_sync") == max(count - 20, 0)
         assert len(gpu._pinned) == 20
+
+
+def test_a_prefetch_from_disk_starts_the_copy_to_the_gpu_in_a_reused_buffer(tmp_path, writes_finished):
+    with pretend_gpu() as gpu:
+        store = DiskStore(tmp_path)
+        tickets = [store.put(paddle.full([4], value, "float32")) for value in range(40)]
+        writes_finished(store)
+        for value, ticket in enumerate(tickets):
+            ticket.prefetch()
+            assert gpu.count("reload") == value + 1
+            assert ticket.take().tolist() == [value] * 4
+    assert 0 < gpu.count("pin_memory") < 10
+
+
+def test_the_host_does_not_wait_for_each_write_to_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "PENDING_BYTES", 16)
+    with pretend_gpu():
+        store, ready = DiskStore(tmp_path), threading.Event()
+        busy = store._disk.worker.submit(ready.wait, 5)
+        tickets = [store.put(paddle.ones([16])) for _ in range(8)]
+        ready.set()
+        assert busy.result() and tickets[-1].take().sum() == 16
+        store._disk.worker.submit(int).result()
