@@ -49,6 +49,7 @@ class Display(logging.Handler):
             f"{metrics['interval_tokens_per_second_per_device']:,.0f} tok/s/rank  "
             f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB"
         )
+        status += f"  MFU {metrics['mfu']:.0%}" if "mfu" in metrics else ""
         self._draw("train", step, total, status)
 
     def show_bytes(self, label: str, done: int, total: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import resource
 import sys
 from collections import Counter
@@ -21,8 +22,22 @@ from . import onednn
 # A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
 ALIGNMENT_BYTES = 16
 HALF_DTYPES = (paddle.float16, paddle.bfloat16)
+MOST_INDEXED = 2**31 - 1  # elements of one tensor: flash attention and the fused ops index with 32 bits
 KERNEL_VARIABLE = "PADDLE_SEQPAR_KERNEL"
 _LARGE_CAST = 2**16  # elements, from which oneDNN repays its set-up
+# NVIDIA's peak TFLOP/s for dense half-precision matmuls that sum in float32. The first pattern that fits a name counts.
+_PEAK_TFLOPS = {
+    "H[18]00 PCIe": 756,
+    "H[128]00 NVL": 835,
+    "G?H[128]00": 989,
+    "H20": 148,
+    "B200": 2250,
+    "A[18]00": 312,
+    "A10": 125,
+    "L40S": 362,
+    "L4": 121,
+    "RTX 4090$": 165,
+}
 
 
 def device_kind() -> str:
@@ -77,6 +92,18 @@ def peak_memory_bytes() -> int:
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     return paddle.device.max_memory_allocated()
+
+
+def peak_reserved_bytes() -> int | None:
+    """The most that Paddle's allocator has taken from a GPU, free blocks included; None on other devices."""
+    return paddle.device.max_memory_reserved() if device_kind() == "cuda" else None
+
+
+def peak_flops() -> float | None:
+    """The FLOP/s that this device can reach in half precision, if that is known."""
+    name = paddle.device.cuda.get_device_name() if device_kind() == "cuda" else ""
+    known = (peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(rf"\b{pattern}\b", name))
+    return None if "MIG" in name else next((1e12 * peak for peak in known), None)
 
 
 def synchronize() -> None:

@@ -9,7 +9,7 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from ..compat.runtime import without_amp
-from .device import cast, has_cuda_op, precise, widen
+from .device import MOST_INDEXED, cast, has_cuda_op, precise, widen
 from .native import tokenwise as native
 
 
@@ -41,7 +41,11 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     wide = widen(x)
     if native.takes(wide, cos, sin):
         return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
-    if 2 * cos.shape[-1] == x.shape[-1] and 0 < x.size < 2**31 and has_cuda_op("fused_rotary_position_embedding"):
+    if (
+        2 * cos.shape[-1] == x.shape[-1]
+        and 0 < x.size <= MOST_INDEXED
+        and has_cuda_op("fused_rotary_position_embedding")
+    ):
         return _rotated_on_cuda(x, cos, sin, interleaved)
     return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
 

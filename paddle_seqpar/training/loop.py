@@ -20,7 +20,7 @@ from ..data.fingerprint import changes, data_fingerprint
 from ..models import build_model
 from .engine import Engine
 from .evaluation import evaluate_batches
-from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, was_evaluated
+from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, trained_share, was_evaluated
 from .saving import Saver
 from .schedule import Timeline
 from .startup import check_kernel, open_batches, prepare_reference, say, start_ranks
@@ -117,6 +117,7 @@ class _Run:
         self.batches, self.eval_batches, self.timeline = batches, eval_batches, timeline
         self.log: MetricsLog | None = None
         self.tokens = self.flops = self.seconds = 0.0  # this replica's, since the last line
+        self.peak_flops = kernels.peak_flops() if self.config.bf16 or self.config.fp16 else None
         self.resumed, self.saver = resumed, Saver(engine, resumed)
 
     def open_log(self) -> MetricsLog:
@@ -166,13 +167,13 @@ class _Run:
         self.seconds += seconds
         self.saver.after_step(result, micro_batches[0], loss_scale_fell=engine.loss_scale < loss_scale)
         self.tokens += sum(map(count_tokens, micro_batches))
-        if self.config.report_to:
-            self.flops += sum(count_flops(self.architecture, batch) for batch in micro_batches)
+        if self.config.report_to or self.peak_flops:
+            share = trained_share(engine.model)
+            self.flops += sum(count_flops(self.architecture, batch, share) for batch in micro_batches)
         if not _is_due(engine.global_step, self.config.logging_steps):
             return
-        tokens, flops, peaks = zip(
-            *distributed.gather_json([self.tokens, self.flops, kernels.peak_memory_bytes()], world)
-        )
+        own = [self.tokens, self.flops, self.peak_flops, kernels.peak_memory_bytes(), kernels.peak_reserved_bytes()]
+        tokens, flops, peak_flops, peaks, reserved = zip(*distributed.gather_json(own, world))
         # Every rank of a replica has counted the replica's whole batches.
         per_second_per_device = distributed.replica()[1] / world.nranks**2 / self.seconds
         self.tokens = self.flops = self.seconds = 0.0
@@ -186,12 +187,14 @@ class _Run:
             "peak_memory_bytes": max(peaks),
         }
         line |= result.metrics
+        flop_rate = sum(flops) * per_second_per_device
+        line |= {"peak_reserved_bytes": max(reserved)} if all(reserved) else {}
+        line |= {"mfu": flop_rate * world.nranks / sum(peak_flops)} if all(peak_flops) else {}
         line |= {"loss_scale": loss_scale} if self.config.fp16 else {}
         line |= {"step_was_skipped": True} if result.step_was_skipped else {}
         with distributed.agreement(world, "logging"):
             if self.log:
-                board_only = {"flops_per_second_per_device": sum(flops) * per_second_per_device}
-                self.log.training(line, self.timeline.total_steps, board_only)
+                self.log.training(line, self.timeline.total_steps, {"flops_per_second_per_device": flop_rate})
 
     def _evaluation_is_due(self) -> bool:
         is_due = self._is_due_by(self.config.evaluation_strategy, self.config.eval_steps)

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,22 +52,32 @@ def count_tokens(batch: dict[str, np.ndarray]) -> int:
     return sum(int((ids != PADDING).sum()) for name, ids in batch.items() if name.endswith("document_ids"))
 
 
-def count_flops(model: Architecture, batch: dict[str, np.ndarray]) -> float:
+def trained_share(model: Any) -> float:
+    """Of a model's weights, those that get a gradient."""
+    sizes = [(math.prod(parameter.shape), parameter.stop_gradient) for parameter in model.parameters()]
+    return sum(size for size, frozen in sizes if not frozen) / sum(size for size, _ in sizes)
+
+
+def count_flops(model: Architecture, batch: dict[str, np.ndarray], trained: float = 1.0) -> float:
     """The multiplications and additions in a model's matmuls, forward and backward, without any recomputation."""
     source = Documents(batch["document_ids"])
     target = Documents(batch["decoder_document_ids"]) if model.encoder_layers else source
     before, after, head = matmul_weights(model)
     products = pairs = 0
-    for layer, window in enumerate(model.windows or [None] * model.num_layers):
-        own = source if layer < model.encoder_layers else target
-        seen = own.positions()[own.ids != PADDING] + 1 if model.is_causal(layer) else _document_sizes(own, own)
-        products += (before + after) * seen.size
-        pairs += int(seen.clip(max=window or seen.size).sum())
-        if model.reads_source(layer):  # q and o for each target token, k and v for each source token
-            products += cross_weights(model) // 2 * count_tokens(batch)
-            pairs += int(_document_sizes(source, target).sum())
+    # Layers of one kind are counted once, since each count reads the whole batch.
+    windows = model.windows or [None] * model.num_layers
+    kinds = [(n < model.encoder_layers, model.is_causal(n), model.reads_source(n), w) for n, w in enumerate(windows)]
+    for (encodes, is_causal, reads_source, window), layers in Counter(kinds).items():
+        own = source if encodes else target
+        seen = own.positions()[own.ids != PADDING] + 1 if is_causal else _document_sizes(own, own)
+        products += layers * (before + after) * seen.size
+        pairs += layers * int(seen.clip(max=window or seen.size).sum())
+        if reads_source:  # q and o for each target token, k and v for each source token
+            products += layers * cross_weights(model) // 2 * count_tokens(batch)
+            pairs += layers * int(_document_sizes(source, target).sum())
     predicted = target.ids != PADDING if model.causal else (batch["labels"] >= 0) & (not model.num_labels)
-    return 6.0 * (products + head * int(predicted.sum())) + 12.0 * model.num_heads * model.head_dim * pairs
+    products += head * int(predicted.sum())
+    return (4.0 + 2 * trained) * products + 12.0 * model.num_heads * model.head_dim * pairs
 
 
 def _document_sizes(keys: Documents, queries: Documents) -> np.ndarray:
@@ -122,11 +133,14 @@ class MetricsLog:
                     self._boards.append(module.SummaryWriter(str(place), purge_step=first_step))
 
     def training(self, line: dict[str, Any], total_steps: int, board_only: dict[str, float]) -> None:
+        mfu = f"MFU {line['mfu']:.1%}  " if "mfu" in line else ""
+        reserved = f" ({line['peak_reserved_bytes'] / 2**20:,.0f} reserved)" if "peak_reserved_bytes" in line else ""
         text = (
             f"step {line['global_step']}/{total_steps}  loss {line['loss']:.4f}{_rewards(line)}  "
             f"grad norm {line['grad_norm']:.3g}  "
-            f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  "
-            f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{'  (skipped)' if line.get('step_was_skipped') else ''}"
+            f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  {mfu}"
+            f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{reserved}"
+            f"{'  (skipped)' if line.get('step_was_skipped') else ''}"
         )
         self.write(line, board_only | ({} if _rewards(line) else {"perplexity": perplexity(line["loss"])}))
         logger.info(text, extra={"metrics": line, "total_steps": total_steps})

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 from ..reference import as_array, as_tensor
-from .gpu import require
+from .gpu import require, require_indexable
 
 
 def _like(values, tensor):
@@ -12,6 +12,7 @@ def _like(values, tensor):
 
 
 def _same_dtype(*tensors):
+    require_indexable(*tensors)
     require(len({x.dtype for x in tensors}) == 1, f"mixed dtypes {[x.dtype for x in tensors]}")
     return [as_array(x) for x in tensors]
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 POISON = 0xFF  # NaN in every float type
+MOST_INDEXED = 2**31 - 1
 
 
 class Violation(AssertionError):
@@ -18,6 +19,10 @@ class Violation(AssertionError):
 def require(condition, message):
     if not condition:
         raise Violation(message)
+
+
+def require_indexable(*tensors):
+    require(all(x.size <= MOST_INDEXED for x in tensors), "this op indexes with 32 bits")
 
 
 def bytes_of(tensor):

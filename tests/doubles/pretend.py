@@ -19,7 +19,7 @@ FLASH_OPS, FUSED_OPS = ([name for name in vars(ops) if not name.startswith("_")]
 
 
 @contextmanager
-def pretend_gpu(capability=(8, 0), without=()):
+def pretend_gpu(capability=(8, 0), without=(), name="Pretended GPU"):
     """A GPU of this compute capability, whose Paddle has every op but those in `without`."""
     if paddle.is_compiled_with_cuda():
         pytest.skip("the doubles are for Paddle's CPU build")
@@ -29,11 +29,13 @@ def pretend_gpu(capability=(8, 0), without=()):
         patch.setattr(paddle.device, "get_device", lambda: "gpu:0")
         patch.setattr(paddle.device.cuda, "get_device_capability", lambda: capability)
         patch.setattr(paddle.device, "max_memory_allocated", lambda: core.host_memory_stat_peak_value("Allocated", 0))
+        patch.setattr(paddle.device, "max_memory_reserved", lambda: paddle.device.max_memory_allocated() + 2**20)
+        patch.setattr(paddle.device.cuda, "get_device_name", lambda: name)
         patch.setattr(core, "default_cuda_generator", lambda index: core.default_cpu_generator(), raising=False)
         patch.setattr(device, "registered_ops", lambda: {*FLASH_OPS, *FUSED_OPS} - set(without))
         for ops, names in ((FlashOps(gpu), FLASH_OPS), (FusedOps(), FUSED_OPS)):
-            for name in names:
-                patch.setattr(_C_ops, name, _noted(gpu, name, getattr(ops, name), name not in without))
+            for op in names:
+                patch.setattr(_C_ops, op, _noted(gpu, op, getattr(ops, op), op not in without))
         half.install(patch)
         copies.install(patch, gpu)
         nccl.install(patch, gpu)

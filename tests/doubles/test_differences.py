@@ -9,11 +9,12 @@ from paddle import _C_ops
 import paddle_seqpar as sp
 from paddle_seqpar import distributed, kernels
 from paddle_seqpar.context_parallel import rng
+from paddle_seqpar.training import loop
 
 from ..context_parallel.cases import Case, check_attention
 from ..ranks import on_ranks
 from ..reference import as_array
-from ..training.support import config_here, write_documents
+from ..training.support import config_here, read_metrics, write_documents
 from . import pretend_gpu
 
 
@@ -69,3 +70,27 @@ def test_train_refuses_bfloat16_on_a_gpu_without_it(tmp_path):
     config = config_here(bf16=True, train_dataset_path=tmp_path, output_dir=tmp_path / "out")
     with pretend_gpu(capability=(7, 5)), pytest.raises(sp.UsageError, match="use fp16"):
         sp.train(config)
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H100 PCIe", 756), ("NVIDIA H20", 148), ("NVIDIA A100-SXM4-80GB", 312)]
+    + [(name, None) for name in ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "NVIDIA RTX A1000", "NVIDIA L40")],
+)
+def test_a_gpus_peak_is_known_by_its_whole_name(name, peak):
+    with pretend_gpu(name=name):
+        assert kernels.peak_flops() == (peak and peak * 1e12)
+
+
+def test_training_logs_its_mfu_and_reserved_memory(tmp_path, caplog):
+    data = write_documents(tmp_path / "text.jsonl", 4)
+    distributed.init_fleet()
+    config = config_here(bf16=True, max_steps=1, logging_steps=1, train_dataset_path=data, output_dir=tmp_path / "out")
+    with pretend_gpu(name="NVIDIA A100-SXM4-80GB"), pytest.MonkeyPatch.context() as patch, caplog.at_level("INFO"):
+        patch.setattr(loop, "check_kernel", lambda config: None)
+        patch.setattr(loop, "count_flops", lambda *_: 156e12)
+        sp.train(config)
+    [line] = read_metrics(tmp_path / "out")
+    assert line["mfu"] == pytest.approx(0.5 * config.gradient_accumulation_steps / line["step_seconds"])
+    assert line["peak_reserved_bytes"] == line["peak_memory_bytes"] + 2**20
+    assert "MFU " in caplog.text and " reserved)" in caplog.text

@@ -5,6 +5,7 @@ import pytest
 
 from paddle_seqpar import kernels
 
+from ..doubles import gpu as doubles_gpu
 from ..doubles import pretend_gpu
 from ..doubles.pretend import FUSED_OPS
 from . import test_tokenwise as checks
@@ -60,3 +61,14 @@ def test_a_build_without_the_fused_ops_computes_the_same():
         checks.test_norms("bfloat16", (), False)
         checks.test_rotate("bfloat16", False, 2, 4)
         checks.test_matmuls("bfloat16", False)
+
+
+def test_tensors_too_large_for_32_bit_indices_take_plain_ops(monkeypatch):
+    for module in (doubles_gpu, kernels.norms, kernels.rotation):
+        monkeypatch.setattr(module, "MOST_INDEXED", 32)
+    with pretend_gpu() as gpu:
+        for tokens in (4, 5):
+            x, angles = paddle.ones([1, tokens, 1, 8]), paddle.zeros([1, tokens, 4])
+            out = kernels.rotate(kernels.rms_norm(x * 3, paddle.ones([8]), 0.0), angles.cos(), angles.sin(), False)
+            assert paddle.allclose(out, x)
+    assert gpu.count("fused_rms_norm_ext") == gpu.count("fused_rotary_position_embedding") == 1

@@ -245,6 +245,7 @@ def test_flops_count_only_the_pairs_that_attend():
     weights = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24 + 16 * 259
     batch = {"document_ids": np.array([[0, 0, 0, 1, 1, -1]])}
     assert count_flops(config_here().architecture, batch) == 6 * weights * 5 + 12 * 16 * (6 + 3)
+    assert count_flops(config_here().architecture, batch, trained=0) == 4 * weights * 5 + 12 * 16 * (6 + 3)
 
 
 def test_on_a_gpu_a_wrong_kernel_stops_the_run_before_it_starts(corpus, tmp_path, monkeypatch):
