@@ -1,6 +1,7 @@
 """Corrections to how fleet starts, wraps a model and runs a pipeline, and the settings that it does not show."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -48,6 +49,14 @@ def broadcasts_inputs() -> bool:
 def broadcast_inputs_with(copy: Callable[..., None]) -> None:
     """That copy refuses a CPU by name, though Gloo can make it."""
     vars(import_module("paddle.distributed.fleet.meta_parallel.tensor_parallel"))["broadcast_input_data"] = copy
+
+
+def route_sends(through: Callable[..., Any]) -> None:
+    """Paddle's send and recv become `through(verb, Paddle's function, tensor, peer, group, *modes)`."""
+    for verb in ("send", "recv"):
+        module, name = import_module(f"paddle.distributed.communication.stream.{verb}"), f"_{verb}_in_dygraph"
+        current = getattr(module, name)
+        setattr(module, name, partial(through, verb, current.args[1] if isinstance(current, partial) else current))
 
 
 def give_cpu_a_device_id() -> None:

@@ -1,10 +1,9 @@
 """Gloo groups that can be made on any number of ranks, and sends that reach their receiver."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 import paddle.distributed as dist
@@ -82,25 +81,10 @@ def link_to(group: Group, peer: int) -> tuple[Any, int]:
     return _pairs[theirs], int(theirs > mine)
 
 
-def route_sends_through_pairs() -> None:
+def send_or_receive(verb: str, stock: Callable[..., Any], tensor: Any, peer: int, group: Group, *modes: bool) -> Any:
     """Fleet's pipeline sends over the group of all stages, which deadlocks on more than two (see link_to)."""
-    for verb in ("send", "recv"):
-        _route(verb)
-
-
-def _route(verb: str) -> None:
-    module, name = import_module(f"paddle.distributed.communication.stream.{verb}"), f"_{verb}_in_dygraph"
-    stock = getattr(module, name)
-    if stock.__module__ == __name__:
-        return
-
-    def routed(tensor: Any, peer: int, group: Group, *modes: bool) -> Any:
-        if group.backend != "GLOO":
-            return stock(tensor, peer, group, *modes)
-        link, end = link_to(group, peer)
-        return getattr(link, verb)(tensor.detach().contiguous() if verb == "send" else tensor, end, True)
-
-    setattr(module, name, routed)
+    link, end = link_to(group, peer)
+    return getattr(link, verb)(tensor.detach().contiguous() if verb == "send" else tensor, end, True)
 
 
 @glog_level(WARNING)

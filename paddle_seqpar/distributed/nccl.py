@@ -1,15 +1,18 @@
 """The back end's own collectives, on its communication stream: NCCL on CUDA, and its likes on other devices."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from ..kernels import ALIGNMENT_BYTES
+from ..kernels import ALIGNMENT_BYTES, packed
 from .mesh import Group
 from .transport import REDUCE_OPS, Pending
+from .watchdog import watchdog
 
 
 class NcclTransport:
@@ -18,20 +21,21 @@ class NcclTransport:
 
     def all_gather(self, x: Tensor) -> Pending[Tensor]:
         out = paddle.empty([self.group.nranks * x.shape[0]], x.dtype)
-        return _after(dist.stream.all_gather(out, x, group=self.group, sync_op=False), out, x)
+        return self._start(dist.stream.all_gather, out, x)
 
     def reduce_scatter(self, parts: Tensor) -> Pending[Tensor]:
         shape = parts.shape[1:]
         x = parts.contiguous().reshape([-1])
         out = paddle.empty([math.prod(shape)], x.dtype)
-        task = dist.stream.reduce_scatter(out, x, op=REDUCE_OPS["sum"], group=self.group, sync_op=False)
-        return _after(task, out, x).then(lambda flat: flat.reshape(shape))
+        return self._start(dist.stream.reduce_scatter, out, x, op=REDUCE_OPS["sum"]).then(
+            lambda flat: flat.reshape(shape)
+        )
 
     def all_reduce(self, x: Tensor, op: str) -> Pending[Tensor]:
-        return _after(dist.stream.all_reduce(x, op=REDUCE_OPS[op], group=self.group, sync_op=False), x, x)
+        return self._start(dist.stream.all_reduce, x, op=REDUCE_OPS[op])
 
     def broadcast(self, x: Tensor, root: int) -> Pending[Tensor]:
-        return _after(dist.stream.broadcast(x, src=self.group.ranks[root], group=self.group, sync_op=False), x, x)
+        return self._start(dist.stream.broadcast, x, src=self.group.ranks[root])
 
     def all_to_all(self, parts: list[Tensor], shapes: list[list[int]]) -> Pending[list[Tensor]]:
         dtype = parts[0].dtype
@@ -40,14 +44,7 @@ class NcclTransport:
         flat = [part.reshape([-1]) if math.prod(part.shape) else paddle.zeros([filler], dtype) for part in parts]
         sizes = [math.prod(shape) or filler for shape in shapes]
         x, out = paddle.concat(flat), paddle.empty([sum(sizes)], dtype)
-        task = dist.stream.alltoall_single(
-            out,
-            x,
-            out_split_sizes=sizes,
-            in_split_sizes=[part.shape[0] for part in flat],
-            group=self.group,
-            sync_op=False,
-        )
+        splits = {"out_split_sizes": sizes, "in_split_sizes": [part.shape[0] for part in flat]}
 
         def unpack(received: Tensor) -> list[Tensor]:
             pieces, start = [], 0
@@ -57,12 +54,21 @@ class NcclTransport:
                 start += size
             return pieces
 
-        return _after(task, out, x).then(unpack)
+        return self._start(dist.stream.alltoall_single, out, x, **splits).then(unpack)
+
+    def _start(self, collective: Callable[..., Any], *tensors: Tensor, **options: Any) -> Pending[Tensor]:
+        """The first of the tensors gets the result."""
+        call = partial(collective, *tensors, group=self.group, sync_op=False, **options)
+        task = watchdog().watch(collective.__name__, self.group, call)
+
+        def finish() -> Tensor:
+            task.wait()
+            return tensors[0]
+
+        return Pending(finish, buffers=tensors)
 
 
-def _after(task: Any, out: Tensor, source: Tensor) -> Pending[Tensor]:
-    def finish() -> Tensor:
-        task.wait()
-        return out
-
-    return Pending(finish, buffers=source)
+def send_or_receive(verb: str, stock: Callable[..., Any], tensor: Tensor, peer: int, group: Group, *modes: bool) -> Any:
+    """One transfer of fleet's pipeline. NCCL refuses a strided tensor, which a stage's output or gradient may be."""
+    tensor = packed(tensor) if verb == "send" else tensor
+    return watchdog().watch(verb, group, partial(stock, tensor, peer, group, *modes))

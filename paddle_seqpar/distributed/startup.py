@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,9 +15,10 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 from ..compat import autograd, chatter, fleet_setup, gloo_groups, gloo_timeout
 from ..errors import UsageError
 from ..planning.seeds import derive_seed
+from . import nccl
 from .collectives import broadcast
 from .handshake import agreement
-from .mesh import pp_group, replica, world_group
+from .mesh import Group, pp_group, replica, world_group
 from .transport import reporting_lost_ranks
 
 _LONGEST_TIMEOUT = 2_000_000  # seconds; NCCL takes it as 32-bit milliseconds
@@ -29,16 +31,16 @@ def prepare_fleet(timeout: float = gloo_timeout.DEFAULT_SECONDS) -> None:
     """
     if isinstance(timeout, bool) or not isinstance(timeout, int | float) or not 0 < timeout <= _LONGEST_TIMEOUT:
         raise UsageError(f"timeout is {timeout!r}. Give a number of seconds above 0 and up to {_LONGEST_TIMEOUT}.")
-    os.environ["PADDLE_PG_TIMEOUT"] = str(math.ceil(timeout * 1000))  # NCCL's; Gloo ignores it
+    os.environ["PADDLE_PG_TIMEOUT"] = str(math.ceil(timeout * 1000))  # for the store in which ranks meet
     gloo_timeout.set_timeout(timeout)
     if dist.get_world_size() == 1:
         fleet_setup.accept_any_layer_in_one_process()
     gloo_groups.correct_global_store()
+    fleet_setup.route_sends(_send_or_receive)
     if _on_cpu():
         os.environ.setdefault("PADDLE_DISTRI_BACKEND", "gloo")
         autograd.around_backward(reporting_lost_ranks)  # fleet's gradient hooks run collectives of their own
         gloo_groups.give_groups_their_own_stores()
-        gloo_groups.route_sends_through_pairs()
         fleet_setup.give_cpu_a_device_id()
         fleet_setup.broadcast_inputs_with(_broadcast_inputs)
 
@@ -79,6 +81,13 @@ def init_fleet(
         )
     _seed_generators(seed)
     return mesh
+
+
+def _send_or_receive(
+    verb: str, stock: Callable[..., Any], x: paddle.Tensor, peer: int, group: Group, *modes: bool
+) -> Any:
+    backend = gloo_groups if group.backend == "GLOO" else nccl
+    return backend.send_or_receive(verb, stock, x, peer, group, *modes)
 
 
 def _broadcast_inputs(hcg: HybridCommunicateGroup, *inputs: Any, **kwargs: Any) -> None:

@@ -13,8 +13,8 @@ from paddle_seqpar.compat import fleet_setup, gradient_hooks, runtime, tensors
 from tests.ranks import on_ranks
 
 PACKAGE = Path(paddle_seqpar.__file__).parent
-# Those of named tuples and argparse, and the mark that SequenceLayout puts on a tensor.
-NOT_PADDLES = {"_asdict", "_fields", "_make", "_replace", "_option_string_actions", "_cut_by"}
+# Those of named tuples, argparse and os, and the mark that SequenceLayout puts on a tensor.
+NOT_PADDLES = {"_asdict", "_fields", "_make", "_replace", "_option_string_actions", "_exit", "_cut_by"}
 
 
 def is_private(name):

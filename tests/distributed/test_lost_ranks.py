@@ -16,7 +16,7 @@ from paddle_seqpar.compat import gloo_timeout
 from tests.pool import GPUS
 from tests.ranks import run_on_fresh_ranks
 
-pytestmark = pytest.mark.skipif(GPUS > 0, reason="NCCL reports lost ranks itself")
+pytestmark = pytest.mark.skipif(GPUS > 0, reason="on NCCL, the watchdog ends the process")
 
 
 def wait_for_a_silent_rank(folder, use_fleets_own):

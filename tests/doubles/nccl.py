@@ -1,14 +1,15 @@
 """NCCL's process group, under Paddle's real `stream` functions. The bytes travel over Gloo, and land at the wait."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 from paddle.base.core import ReduceOp
 
-from paddle_seqpar.distributed import collectives
-from paddle_seqpar.distributed.nccl import NcclTransport
+from paddle_seqpar.compat import gloo_groups
+from paddle_seqpar.distributed import collectives, nccl, startup
 
 from ..reference import as_array, as_tensor
 from .gpu import Task, bytes_of, require
@@ -54,6 +55,19 @@ class ProcessGroup:
 
         return self._run("all_to_all", out, x, split, own_parts)
 
+    def send(self, x, peer, sync_op):
+        require(x.is_contiguous(), "send needs a contiguous tensor")
+        return self._over_gloo("send", x, peer)
+
+    def recv(self, x, peer, sync_op):
+        require(x.is_contiguous(), "recv needs a contiguous tensor")
+        return self._over_gloo("recv", x, peer)
+
+    def _over_gloo(self, verb, x, peer):
+        with self.gpu.doing(verb, bytes_of(x).size):
+            gloo_groups.send_or_receive(verb, None, x, peer, self.group)
+        return SimpleNamespace(wait=lambda: None, is_completed=lambda: True)
+
     def _run(self, name, out, x, contribution, combine, setting=None):
         for tensor in (out, x):
             require(tensor.is_contiguous() and tensor.size, f"{name} needs contiguous tensors that are not empty")
@@ -79,6 +93,9 @@ class Work:
         with self.task.gpu.doing(f"{self.task.name}_wait"):
             self.task.deliver()
 
+    def is_completed(self):
+        return True  # every rank has made the call
+
 
 def _numbers(x):
     return as_array(x) if x.is_floating_point() else x.numpy()
@@ -92,9 +109,13 @@ def _reduced(values, op, dtype):
 
 
 def install(patch, gpu):
-    def transport_for(group):
-        over_nccl = copy.copy(group)
-        over_nccl._pg = ProcessGroup(gpu, group)
-        return NcclTransport(over_nccl)
+    def over_nccl(group):
+        other = copy.copy(group)
+        other._pg = ProcessGroup(gpu, group)
+        return other
 
-    patch.setattr(collectives, "transport_for", transport_for)
+    def send_or_receive(verb, stock, x, peer, group, *modes):
+        return nccl.send_or_receive(verb, stock, x, peer, over_nccl(group), *modes)
+
+    patch.setattr(collectives, "transport_for", lambda group: nccl.NcclTransport(over_nccl(group)))
+    patch.setattr(startup, "gloo_groups", SimpleNamespace(**vars(gloo_groups) | {"send_or_receive": send_or_receive}))

@@ -10,7 +10,7 @@ from paddle_seqpar import distributed, kernels
 from paddle_seqpar.distributed import nccl
 from paddle_seqpar.kernels.cuda import CudaKernel
 from paddle_seqpar.kernels.cuda import attention as cuda_attention
-from paddle_seqpar.offload import HostStore, disk, open_store, transfers
+from paddle_seqpar.offload import HostStore, open_store, transfers
 
 from ..kernels import test_tokenwise
 from ..kernels.cases import Problem, check_kernel
@@ -98,7 +98,7 @@ def test_a_disk_write_without_its_wait(monkeypatch, tmp_path):
     with pytest.raises(AssertionError, match=WRONG_NUMBERS), pretend_gpu():
         store = open_store("disk", tmp_path)
         ticket = store.put(paddle.ones([4]))
-        store._disk.make_room(disk.PENDING_BYTES)
+        store._disk.worker.submit(int).result()
         np.testing.assert_array_equal(ticket.get().numpy(), np.ones(4))
 
 
@@ -126,7 +126,7 @@ def test_mistakes_with_collectives():
         exchange_unevenly(group)
 
     with pytest.raises(AssertionError, match=WRONG_NUMBERS), pretend_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nccl, "_after", lambda task, out, source: distributed.Pending.done(out))
+        patch.setattr(nccl, "Pending", lambda finish, buffers: distributed.Pending.done(buffers[0]))
         exchange_unevenly(group)
 
     def with_splits_swapped(out, x, out_split_sizes, in_split_sizes, **options):

@@ -5,6 +5,7 @@ import pytest
 from paddle_seqpar import Engine, TrainStep, distributed
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model
+from tests.doubles import pretend_gpu
 from tests.models.families import BERT, CLASSIFIER, T5, bert_batch, classifier_batch, t5_batch
 from tests.ranks import on_ranks, run_on_ranks
 
@@ -102,7 +103,7 @@ def test_checkpoints_move_in_and_out_of_pipelines(tmp_path):
     np.testing.assert_allclose(figures["moved"], figures["still"], rtol=1e-4)
 
 
-def own_stages(names=("first", "second", "third", "fourth")):
+def own_stages(names=("first", "second", "third", "fourth"), leaving=lambda x: x):
     """A model of the user's own: four linear layers, of which each rank keeps its stage's."""
     pp, stage = distributed.Mesh.current().pp, paddle.nn.Sequential()
     for index in np.array_split(range(4), pp.nranks)[pp.rank]:
@@ -110,7 +111,7 @@ def own_stages(names=("first", "second", "third", "fourth")):
         stage.add_sublayer(names[index], paddle.nn.Linear(3, 3, values))
     step = TrainStep(
         count=len,
-        forward=lambda model, points, *received: model(*received or [points]),
+        forward=lambda model, points, *received: leaving(model(*received or [points])),
         loss=lambda model, outputs, points: (outputs - points).square().sum(),
     )
     engine = Engine(stage, {"learning_rate": 0.1}, step=step)
@@ -120,6 +121,17 @@ def own_stages(names=("first", "second", "third", "fourth")):
 
 def test_a_users_own_stages_train_as_their_whole_model_does():
     np.testing.assert_allclose(run_on_ranks(own_stages, pp=4), run_on_ranks(own_stages) * 4, rtol=1e-5)
+
+
+def strided_stages_over_nccl():
+    with pretend_gpu() as gpu:
+        return own_stages(leaving=lambda x: paddle.concat([x, x], 1)[:, :3]), gpu.count("send")
+
+
+def test_a_stage_may_return_a_strided_tensor_over_nccl():
+    losses, sends = zip(*run_on_ranks(strided_stages_over_nccl, pp=4))
+    np.testing.assert_allclose(losses, run_on_ranks(own_stages) * 4, rtol=1e-5)
+    assert all(sends)
 
 
 @on_ranks(pp=4)
