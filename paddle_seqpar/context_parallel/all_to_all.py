@@ -101,7 +101,7 @@ class HeadExchange:
         self, layout: SequenceLayout, heads: Heads, head_dim: int, batch: int, value_dim: int | None = None
     ) -> None:
         self._order, self._group, self._heads, self._batch = layout.token_order, layout.group, heads, batch
-        shares = heads.share(self._group.nranks)
+        shares = [heads.share(rank, self._group.nranks) for rank in range(self._group.nranks)]
         self.own_heads = shares[self._group.rank]
         keys = Split(HEADS, [share.keys.shifted(-heads.keys.start) for share in shares])
         queries = Split(HEADS, [share.queries.shifted(-heads.queries.start) for share in shares])

@@ -29,7 +29,7 @@ class DecoderStepper:
         sep, blocks = model.mesh.sep, list(model.layers)
         self._chunk_size = model.settings.chunk_size or default_chunk_size(device_kind(), sep.nranks)
         self._heads, self._dtype = blocks[0].attention.heads, blocks[0].mlp_norm.weight.dtype
-        self._own_heads = self._heads.share(sep.nranks)[sep.rank]
+        self._own_heads = self._heads.share(sep.rank, sep.nranks)
         self._blocks = [block for block in blocks if model.architecture.is_causal(block.index)]
         self.caches = [self._new_cache(block) for block in self._blocks]
 

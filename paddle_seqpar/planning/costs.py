@@ -302,10 +302,12 @@ def _others(ranks: int) -> float:
 @lru_cache
 def _shares(heads: int, kv_heads: int, mp: int, sep: int) -> list[tuple[int, Counter[tuple[int, int]]]]:
     """For each mp rank: its key/value heads, and how many sep ranks work on so many query and key/value heads."""
-    return [
-        (own.keys.size, Counter((share.queries.size, share.keys.size) for share in own.share(sep)))
-        for own in Heads.of(heads, kv_heads).split(mp)
-    ]
+    at_a_start = {head * sep * mp // heads for head in range(heads // mp)}  # every other rank lies inside one head
+    found = []
+    for own in Heads.of(heads, kv_heads).split(mp):
+        shares = Counter((each.queries.size, each.keys.size) for each in (own.share(rank, sep) for rank in at_a_start))
+        found.append((own.keys.size, shares + Counter({(1, 1): sep - len(at_a_start)})))
+    return found
 
 
 @lru_cache

@@ -34,14 +34,12 @@ class Heads:
         runs = end_to_end(share + (part < extra) for part in range(parts))
         return tuple(Heads(run.shifted(self.queries.start), self.group_size) for run in runs)
 
-    def share(self, ranks: int) -> tuple[HeadShare, ...]:
-        """Equal shares of the work. Each head's queries make `ranks` parts, and each rank takes the next few parts."""
-        count, shares = self.queries.size, []
-        for start, stop in end_to_end([count] * ranks):
-            heads = Span(start // ranks, -(-stop // ranks))
-            parts = (Span(max(start - n * ranks, 0), min(stop - n * ranks, ranks)) for n in range(*heads))
-            shares.append(HeadShare(heads.shifted(self.queries.start), self.group_size, tuple(parts), ranks))
-        return tuple(shares)
+    def share(self, rank: int, ranks: int) -> HeadShare:
+        """An equal share of the work. Each head's queries make `ranks` parts, and each rank takes the next few."""
+        start, stop = rank * self.queries.size, (rank + 1) * self.queries.size
+        heads = Span(start // ranks, -(-stop // ranks))
+        parts = tuple(Span(max(start - n * ranks, 0), min(stop - n * ranks, ranks)) for n in range(*heads))
+        return HeadShare(heads.shifted(self.queries.start), self.group_size, parts, ranks)
 
     def kv_head_of_each(self) -> list[int]:
         """For each query head, its key/value head, counted from the first of `keys`."""

@@ -134,7 +134,7 @@ def test_a_key_head_goes_only_to_ranks_that_read_it(heads, kv_heads, degree, que
 @seeded
 @given(st.integers(1, 40), st.integers(1, 40))
 def test_ranks_get_equal_shares_that_make_up_every_head(heads, ranks):
-    shares = Heads(Span(3, 3 + heads), 1).share(ranks)
+    shares = [Heads(Span(3, 3 + heads), 1).share(rank, ranks) for rank in range(ranks)]
     held = [[(head, n) for head, part in zip(range(*s.queries), s.parts) for n in range(*part)] for s in shares]
     assert {len(each) for each in held} == {heads}
     assert list(chain(*held)) == list(product(range(3, 3 + heads), range(ranks)))
