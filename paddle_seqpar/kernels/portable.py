@@ -98,11 +98,11 @@ class _Tiles:
         if not filled.any():
             return
         for rows in _pieces(int(runs.first[filled].min()), int(runs.stop[filled].max()), self._size):
-            seen = runs.within(rows.start, rows.stop).filled.any(axis=(0, 1, 2))
+            seen = np.logical_or.reduce(runs.within(rows.start, rows.stop).filled, axis=(0, 1, 2))
             if (keys := np.flatnonzero(seen)).size:
-                seen_by_all = runs.hold(rows.start, rows.stop).all(axis=(0, 1))
+                held = runs.hold(rows.start, rows.stop)
                 pieces = _pieces(int(keys[0]), int(keys[-1]) + 1, self._size)
-                yield rows, [_Tile(rows, each, not seen_by_all[each].all()) for each in pieces if seen[each].any()]
+                yield rows, [_Tile(rows, each, not held[..., each].all()) for each in pieces if seen[each].any()]
 
     def attend(self, queries: Tensor, tile: _Tile) -> SoftmaxState:
         """Attention over this tile's keys alone."""

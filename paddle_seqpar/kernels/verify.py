@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..planning.masks import PADDING, Documents, Mask, Span
+from ..planning.masks import PADDING, Documents, Mask, RowIndices, Span
 from .device import accumulator_dtype, cast, upload
 from .interface import AttentionKernel, ChunkPair, Gradients, SoftmaxState
 from .portable import PortableKernel
@@ -19,8 +19,9 @@ _BATCH, _HEADS, _KV_HEADS = 2, 4, 2
 def verify_kernel(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> float:
     """The kernel's largest error against the portable kernel, as a share of the size of the result; inf for a NaN.
 
-    It covers the output, log-sum-exp, dq, dk and dv of two merged pairs with grouped heads: once causal, and once
-    with documents, padding and a window too. Compare it with `kernel_tolerance(dtype)`.
+    It covers the output, log-sum-exp, dq, dk and dv of two merged pairs with grouped heads: causal; with
+    documents, padding and a window too; and with four bounds for each key and head.
+    Compare it with `kernel_tolerance(dtype)`.
     """
     results = (run_sample_pairs(each, dtype, head_dim) for each in (kernel, PortableKernel()))
     return max(relative_error(got.numpy(), want.numpy()) for got, want in zip(*results))
@@ -45,7 +46,7 @@ def run_sample_pairs(kernel: AttentionKernel, dtype: paddle.dtype | str, head_di
     q, dout = draw(_QUERIES, _HEADS), draw(_QUERIES, _HEADS)
     kvs = {span: (draw(span, _KV_HEADS), draw(span, _KV_HEADS)) for span in (_EARLIER, _QUERIES)}
     results = []
-    for mask in (Mask(causal=True), _packed_mask()):
+    for mask in (Mask(causal=True), _packed_mask(), _banded_mask()):
         pairs = [ChunkPair(mask, _QUERIES, span, head_dim**-0.5, group_size=_HEADS // _KV_HEADS) for span in kvs]
         state, dq = SoftmaxState.empty(q), zeros_like(q)
         for pair in pairs:
@@ -64,6 +65,12 @@ def _packed_mask() -> Mask:
     ids = np.stack([np.repeat([0, 1, 2, PADDING], [30, 220, 70, 16]), np.repeat([0, 1], [150, 186])])
     documents = Documents(ids)
     return Mask(causal=True, window=100, query_documents=documents, key_documents=documents)
+
+
+def _banded_mask() -> Mask:
+    """Each head hides two other bands of queries from each key."""
+    edges = np.arange(_HEADS)[:, None, None] * 7 + np.arange(_QUERIES.stop)[:, None] // 24 + np.array([70, 95, 10, 40])
+    return Mask(row_indices=RowIndices(_QUERIES.start + edges[None], False, _QUERIES.stop))
 
 
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:

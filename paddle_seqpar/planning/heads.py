@@ -10,6 +10,8 @@ import numpy as np
 from .masks import Span
 from .order import end_to_end
 
+_KERNEL_TILE = 64  # queries
+
 
 @dataclass(frozen=True)
 class Heads:
@@ -64,4 +66,7 @@ def equal_cuts(queries: Span, keys_seen: np.ndarray, parts: int) -> tuple[int, .
     """The edges of `parts` spans of the queries that are equal work, given how many keys each query sees."""
     work = keys_seen + 1.0  # a query that sees nothing is still read and written
     done = np.cumsum(work)
-    return tuple((queries.start + np.searchsorted(done - work / 2, np.linspace(0, done[-1], parts + 1))).tolist())
+    cuts = np.searchsorted(done - work / 2, np.linspace(0, done[-1], parts + 1))
+    if queries.size >= 8 * _KERNEL_TILE * parts:  # both ranks would compute all of a tile that a cut runs through
+        cuts[:-1] = np.minimum((cuts[:-1] + _KERNEL_TILE // 2) // _KERNEL_TILE * _KERNEL_TILE, queries.size)
+    return tuple((queries.start + cuts).tolist())

@@ -101,7 +101,7 @@ class Runs(NamedTuple):
 
     def hold(self, first: np.ndarray | int, stop: np.ndarray | int) -> np.ndarray:
         """bool `[batch or 1, heads or 1, keys]`: whether one run has all the queries from `first` to `stop`."""
-        return ((self.first <= first) & (stop <= self.stop)).any(axis=2)
+        return np.logical_or.reduce((self.first <= first) & (stop <= self.stop), axis=2)
 
     def keys_seen(self, queries: int) -> np.ndarray:
         """For each of that many queries, how many keys it sees, on average over the rows and heads."""
@@ -183,7 +183,7 @@ class Mask:
     @cached_property
     def _given_runs(self) -> Runs | None:
         """What the documents and the row indices leave, for all the keys."""
-        runs = self.row_indices and self.row_indices.runs
+        runs = None if self.row_indices is None else self.row_indices.runs
         if self.query_documents is None or self.key_documents is None:
             return runs
         extents = Runs(*(side[:, None, None] for side in self.query_documents.extent_of(self.key_documents.ids)))

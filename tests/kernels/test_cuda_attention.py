@@ -11,7 +11,7 @@ from paddle import _C_ops
 from paddle_seqpar import kernels
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels.cuda import CudaKernel, support
-from paddle_seqpar.planning.masks import Span
+from paddle_seqpar.planning.masks import Mask, RowIndices, Span
 
 from ..doubles import pretend_gpu
 from ..doubles.pretend import FLASH_OPS
@@ -81,6 +81,15 @@ def test_a_block_is_one_call_with_no_host_synchronisation(version, plain, masked
             attend_and_differentiate(CudaKernel(version), x, block)
         assert gpu.names() == events
         assert gpu.nbytes("upload") == gpu.count("upload") * 2 * 16 * 8  # two int32 for each key of each row
+
+
+@pytest.mark.parametrize(("window", "calls"), [(None, 1), (14, 3)])
+def test_a_pair_is_one_call_unless_more_than_two_ranges_are_hidden_from_a_key(window, calls):
+    indices = RowIndices(np.tile([9, 11, 4, 6], (1, 1, 16, 1)), False, 16)
+    pair = kernels.ChunkPair(Mask(window=window, row_indices=indices), Span(0, 16), Span(0, 16), 1.0)
+    with pretend_gpu(HOPPER) as gpu:
+        attend_and_differentiate(CudaKernel(2), as_tensor(np.ones((2, 16, 4, 16)), "bfloat16"), pair)
+    assert gpu.count("flashmask_attention") == gpu.count("flashmask_attention_grad") == calls
 
 
 def test_the_portable_kernel_makes_no_host_synchronisation_either():

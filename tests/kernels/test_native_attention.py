@@ -12,7 +12,7 @@ from paddle_seqpar.kernels.native import library
 from paddle_seqpar.planning.masks import Documents, Mask, RowIndices, Span
 
 from .. import reference
-from ..context_parallel.cases import draw_row_indices
+from ..context_parallel.cases import draw_row_indices, shared_prompt
 from ..pool import cpu_only
 from ..reference import as_array, as_tensor
 
@@ -157,6 +157,21 @@ def test_overflow_shows_in_the_output(kernel, poisoned, value):
     state = SoftmaxState.empty(q)
     kernel.forward(q, (k, v), ChunkPair(Mask(), Span(0, 40), Span(0, 40), 1.0), state)
     assert not np.isfinite(as_array(state.out)[0, 17]).all()
+
+
+def test_tiles_that_a_shared_prompt_hides_are_never_read(kernel):
+    """A hidden score has a weight of 0, which would still spread a NaN."""
+    whole, arrays = Span(0, 3 * 384), np.ones((2, 1, 3 * 384, 1, 8))
+    arrays[1, :, 384 : 2 * 384] = np.nan
+    q, v = map(as_tensor, arrays)
+    pair = ChunkPair(
+        Mask(True, row_indices=RowIndices(shared_prompt(384, 384, 384)[0], True, whole.size)), whole, whole, 1
+    )
+    state, grads = SoftmaxState.empty(q), Gradients(*(paddle.zeros(q.shape) for _ in "qkv"))
+    kernel.forward(q, (q, v), pair, state)
+    kernel.backward(q, (q, v), pair, state, q, grads)
+    for x in (state.out, grads.dq, grads.dk):
+        assert np.isfinite(as_array(x)[:, 2 * 384 :]).all()
 
 
 def test_tensors_that_do_not_fit_the_block_are_refused(kernel):

@@ -137,6 +137,16 @@ def test_a_mask_of_the_wrong_kind_for_the_model_is_refused(model, bounds, takes)
         build(model=model)(IDS % 20, IDS % 20, attn_mask_startend_row_indices=indices)
 
 
+@on_ranks()
+def test_bert_takes_a_two_way_mask():
+    model, ids = build(model=BERT), IDS[:1] % 20
+    model.eval()
+    blind = np.tile([27, 0], (1, 1, 27, 1))
+    blind[:, :, 11:, 1] = 11  # the first 11 tokens do not see the others
+    found = model(ids, attn_mask_startend_row_indices=blind)
+    assert_close(found[:, :11], as_array(model(ids[:, :11])), 2e-5)
+
+
 @on_ranks(sep=2)
 def test_a_packed_document_has_the_logits_that_it_has_alone():
     model = build()

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paddle_seqpar.planning.heads import Heads
+from paddle_seqpar.planning.heads import Heads, equal_cuts
 from paddle_seqpar.planning.masks import Documents, Mask, RowIndices, Span
 from paddle_seqpar.planning.order import ORDERS, TokenOrder
 from paddle_seqpar.planning.schedule import make_schedule
@@ -153,3 +153,8 @@ def test_the_cuts_of_a_row_are_equal_work_to_within_a_query(problem):
         own = work[slice(*row.queries.span)]
         for part in pairwise(row.cuts):
             assert abs(work[slice(*part)].sum() - own.sum() / sides[0].degree) <= own.max() + 1e-9
+
+
+def test_long_rows_are_cut_between_a_kernels_tiles():
+    assert equal_cuts(Span(5, 2055), np.arange(2050), 2) == (5, 5 + 1472, 2055)  # equal work ends at 2050 / sqrt(2)
+    assert equal_cuts(Span(0, 1070), np.eye(1070)[-1] * 1e9, 2) == (0, 1070, 1070)
