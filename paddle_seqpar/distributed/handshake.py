@@ -1,8 +1,8 @@
 """Small host values between ranks, and the handshake that stops every rank when one has bad input."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -52,24 +52,43 @@ def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
     text = json.dumps({"call": subject, **facts}, sort_keys=True, default=str)
     digests = set(_gather_int(_FAILED if failure is not None else derive_seed(text), group))
     if _FAILED in digests:
-        _raise_first_failure(failure, group, subject)
-    if len(digests) > 1:
-        raise UsageError(_describe_difference(gather_json(json.loads(text), group), group, subject))
+        failure = _first_failure(failure, group, subject)
+    elif len(digests) > 1:
+        failure = UsageError(_describe_difference(gather_json(json.loads(text), group), group, subject))
+    if failure is not None:
+        vars(failure).setdefault("_told_groups", set()).add(group.id)
+        raise failure
+
+
+@contextmanager
+def telling_of_failure(groups: Sequence[Group], subject: str) -> Iterator[None]:
+    """For a block that may hold agreements, and is followed by one over these groups, innermost first.
+
+    A rank that fails answers whichever of those the others reach next, so that they do not wait for it.
+    """
+    try:
+        yield
+    except Exception as error:
+        with ExitStack() as stack:
+            for group in reversed(groups):
+                if group.id not in getattr(error, "_told_groups", ()):
+                    stack.enter_context(agreement(group, subject))
+            raise
 
 
 def _gather_int(value: int, group: Group) -> list[int]:
     return all_gather(paddle.to_tensor([value], "int64"), group).tolist()
 
 
-def _raise_first_failure(failure: Exception | None, group: Group, subject: str) -> None:
+def _first_failure(failure: Exception | None, group: Group, subject: str) -> Exception:
     kind = next((name for name, error in _SHARED_ERRORS.items() if isinstance(failure, error)), type(failure).__name__)
     reports = gather_json(None if failure is None else [kind, str(failure)], group)
     if failure is not None:
-        raise failure
+        return failure
     rank, (kind, message) = next((rank, report) for rank, report in zip(group.ranks, reports) if report)
     if kind in _SHARED_ERRORS:
-        raise _SHARED_ERRORS[kind](f"On rank {rank}: {message}")
-    raise RankFailed(f"Rank {rank} failed in {subject} with {kind}: {message}")
+        return _SHARED_ERRORS[kind](f"On rank {rank}: {message}")
+    return RankFailed(f"Rank {rank} failed in {subject} with {kind}: {message}")
 
 
 def _describe_difference(facts: list[dict[str, Any]], group: Group, subject: str) -> str:

@@ -23,6 +23,7 @@ from ..compat.fleet_setup import unwrapped
 from ..compat.optimizers import scheduler_of
 from ..config.schema import Config, ConfigSource, load_config
 from ..config.types import user_path
+from ..distributed.handshake import telling_of_failure
 from ..distributed.sharding import Shards, is_split, shards_of
 from ..errors import UsageError
 from ..generation.generate import generate
@@ -234,9 +235,10 @@ class Engine:
             for index, batch in enumerate(_in_lockstep(micro_batches, mesh)):
                 seed = derive_seed("step", self.seed, self.global_step, index, mesh.replica[0])
                 kernels.default_generator().manual_seed(derive_seed(seed, "prepare"))
-                inputs = self._step.prepare(self.model, batch)
+                with telling_of_failure((mesh.sep, mesh.mp, mesh.pp), "preparing a micro-batch"):
+                    inputs = self._step.prepare(self.model, batch)
+                    counts.append({term: count_of(count) for term, count in by_term(self._step.count(inputs)).items()})
                 waiting.append(MicroBatch(inputs, seed))
-                counts.append({term: count_of(count) for term, count in by_term(self._step.count(inputs)).items()})
             alike["the number of micro-batches"] = len(counts)
             alike["the micro-batches without labels"] = [index for index, terms in enumerate(counts) if not terms]
             facts["the step number"] = self.global_step

@@ -175,7 +175,7 @@ class _Run:
         own = [self.tokens, self.flops, self.peak_flops, kernels.peak_memory_bytes(), kernels.peak_reserved_bytes()]
         tokens, flops, peak_flops, peaks, reserved = zip(*distributed.gather_json(own, world))
         # Every rank of a replica has counted the replica's whole batches.
-        per_second_per_device = distributed.replica()[1] / world.nranks**2 / self.seconds
+        per_second_per_device = distributed.Mesh.current().replica[1] / world.nranks**2 / self.seconds
         self.tokens = self.flops = self.seconds = 0.0
         line = {
             "global_step": engine.global_step,

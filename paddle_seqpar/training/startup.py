@@ -85,7 +85,7 @@ def open_batches(config: Config, part: Literal["train", "eval"]) -> StepBatches:
             raise UsageError("there is no data to evaluate on; set eval_dataset_path, or give split a second share")
         samples = open_samples(config, part)
         facts["the number of samples"] = len(samples)
-        return StepBatches(config, samples, *distributed.replica(), shuffle=part == "train")
+        return StepBatches(config, samples, *distributed.Mesh.current().replica, shuffle=part == "train")
 
 
 def check_kernel(config: Config) -> None:

@@ -187,6 +187,22 @@ def test_one_ranks_loader_that_fails_or_ends_early_stops_all_with_the_cause():
     assert not engine.train_step(token_batch(0)).step_was_skipped
 
 
+@pytest.mark.parametrize("when", ["before", "after"])
+@on_ranks(mp=2, sep=2)
+def test_one_ranks_prepare_that_fails_around_the_batchs_agreement_stops_all(when):
+    model, is_odd_one = llama_engine().model, distributed.world_group().rank == 3
+
+    def prepare(model, batch):
+        inputs = model.prepare(batch) if when == "after" else None
+        if is_odd_one:
+            raise KeyError("no such column")
+        return inputs or model.prepare(batch)
+
+    with pytest.raises(KeyError if is_odd_one else CommunicationError, match="no such column"):
+        Engine(model, step=TrainStep(prepare=prepare)).train_step(token_batch(0))
+    assert not Engine(model).train_step(token_batch(0)).step_was_skipped
+
+
 @pytest.mark.parametrize(
     ("step", "message"),
     [
