@@ -12,7 +12,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import memory, speed
+from benchmarks import memory, preference, speed
 from benchmarks.runner import Runner
 
 PARTS = {
@@ -22,6 +22,7 @@ PARTS = {
     "heads": speed.heads,
     "step": speed.step,
     "real": speed.real,
+    "dpo": preference.dpo,
     "memory": memory.growth,
     "plan": memory.plan_accuracy,
     "long": memory.long_step,

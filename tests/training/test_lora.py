@@ -18,7 +18,7 @@ LORA = {"lora": True, "lora_rank": 3, "model": {"num_hidden_layers": 2}}
 IDS = token_batch(0, length=8)["input_ids"]
 
 
-def three_steps(folder, **keys):
+def three_steps(folder, keys):
     """The third comes after a save and a load."""
     engine = llama_engine(**LORA | keys)
     results = [engine.train_step(own_rows(token_batch(seed))) for seed in range(2)]
@@ -43,7 +43,7 @@ def three_steps(folder, **keys):
 def test_every_layout_trains_saves_and_resumes_as_one_process_does(layout, keys, tmp_path):
     engine = llama_engine(**LORA)
     results = [engine.train_step(token_batch(seed)) for seed in range(3)]
-    for steps, loss in run_on_ranks(three_steps, tmp_path / "saved", **keys, **layout):
+    for steps, loss in run_on_ranks(three_steps, tmp_path / "saved", keys, **layout):
         np.testing.assert_allclose(steps, [(result.loss, result.grad_norm) for result in results], rtol=2e-5)
         assert loss == pytest.approx(engine.eval_step(token_batch(3)).loss, rel=2e-5)
     alone = llama_engine(**LORA)

@@ -118,6 +118,18 @@ class Runner:
         line = self._last_line([self.peer_python, HERE / "torch_step.py", *arguments], PEER_ALLOCATORS["speed"])
         return Step(**json.loads(line))
 
+    def export(self, source: Path, folder: Path) -> None:
+        """The weights of the last `train`."""
+        options = "--output_dir", self.last_run, "--export_dir", folder
+        self._last_line([sys.executable, "-m", "paddle_seqpar", "export", source, *options])
+
+    def dpo(
+        self, library: str, model: Path, pair: Path, recipe: str, variables: dict[str, str] | None = None
+    ) -> tuple[float, int, float]:
+        python = self.peer_python if library == "trl" else sys.executable
+        command = [python, HERE / "dpo_step.py", library, self.device, model, pair, recipe]
+        return json.loads(self._last_line(command, variables))
+
     def _write_text(self, length: int, document: int | None) -> Path:
         letters = np.random.default_rng(0).integers(ord("a"), ord("z"), 8 * length, np.uint8)
         if document is None:
