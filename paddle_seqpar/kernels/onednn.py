@@ -91,7 +91,11 @@ def convert(x: Tensor, dtype: paddle.dtype) -> Tensor:
                 new("primitive", "primitive_create", plan),
                 new("stream", "stream_create", engine, _IN_ORDER),
             )
-            _check(dnnl.dnnl_primitive_execute(reorder, stream, 2, (_Argument * 2)((_FROM, source), (_TO, target))))
+            _check(
+                dnnl.dnnl_primitive_execute(
+                    reorder, stream, 2, (_Argument * 2)(_Argument(_FROM, source), _Argument(_TO, target))
+                )
+            )
         finally:
             for kind, handle in reversed(made):
                 getattr(dnnl, f"dnnl_{kind}_destroy")(handle)

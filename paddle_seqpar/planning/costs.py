@@ -148,7 +148,7 @@ class Run:
             ["gate_proj"] * model.gated + ["up_proj", "down_proj"], model.intermediate_size * hidden // mp
         )
         norms = {"attention_norm": hidden, "mlp_norm": hidden}
-        sizes = {}
+        sizes: dict[str, int] = {}
         for n in self._last_layers:
             parts = {"attention.": attention, "mlp.": mlp, "": norms}
             parts |= {"cross_attention.": attention} if model.reads_source(n) else {}

@@ -34,8 +34,10 @@ def estimate_memory(run: Run) -> Memory:
     config, moments = run.config, _moments(run)
     gradients, activations, _ = max(moments, key=lambda moment: moment.gradients + moment.activations)
     offloaded = max(moment.offloaded for moment in moments)
-    weights = run.parameters * run.stored
+    weights: float = run.parameters * run.stored
     optimizer = run.trained_parameters / run.shards * FLOAT32 * (2 if run.stored == FLOAT32 else 3)
+    if config.max_steps == 1 and not config.offload_model:  # AdamW's state comes when the activations are gone
+        optimizer = max(optimizer + moments[-1].gradients + moments[-1].activations - gradients - activations, 0)
     if config.splits_weights:  # what is in use, and what has been fetched ahead
         pieces, weights = weights / run.shards, run.stored * (run.layer_parameters + max(run.stage_parameters))
     else:
