@@ -19,6 +19,7 @@ from .errors import CommunicationError as CommunicationError
 from .errors import StorageError as StorageError
 from .errors import UsageError as UsageError
 from .integrations.paddleformers import paddleformers_attention as paddleformers_attention
+from .integrations.paddleformers_trainer import enable_paddleformers as enable_paddleformers
 from .models.build import build_model as build_model
 from .models.lora import add_lora as add_lora
 from .offload.disk import DiskStore as DiskStore

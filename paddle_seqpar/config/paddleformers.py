@@ -45,18 +45,20 @@ _NO_EFFECT = {
     for name in names.split()
 }
 
-_TRUE, _FALSE = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_TRUTH_VALUES = dict.fromkeys(("yes", "on", "1"), "true") | dict.fromkeys(("no", "off", "0"), "false")
 # Each key's supported values, with what they set here. Any other value would change the result.
 _CHOICES: dict[str, dict[str, dict[str, Any]]] = {
     "fine_tuning": {"full": {}, "lora": {"lora": True}},
     "recompute_granularity": {"full": {"recompute": True}, "selective": {"recompute": True}},
     "compute_type": {"bf16": {"bf16": True}, "fp16": {"fp16": True}, "float32": {"bf16": False, "fp16": False}},
-    "do_eval": {word: {} for word in _TRUE + _FALSE},
+    "do_eval": {"true": {}, "false": {}},
     "mix_strategy": {"concat": {}, "random": {}},
     "fp16_opt_level": {"o2": {}},
     "logging_strategy": {"steps": {}},
     "optim": {"adamw": {}},
-    "continue_training": {word: {} for word in _TRUE},
+    "continue_training": {"true": {}},
+    "reference_free": {"false": {}},
+    "rslora": {"false": {}},
 }
 
 
@@ -67,15 +69,14 @@ def translate_keys(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str
     chosen = {name: _word(given[name]) for name in _CHOICES if given.get(name) is not None}
     for name, word in chosen.items():
         if word not in _CHOICES[name]:
-            supported = ["true"] if name == "continue_training" else _CHOICES[name]
-            raise UsageError(f"{name} is {brief(given[name])}, but only {' or '.join(supported)} is supported")
+            raise UsageError(f"{name} is {brief(given[name])}, but only {' or '.join(_CHOICES[name])} is supported")
         for key, value in _CHOICES[name][word].items():
-            if values.get(key) is not None and (_word(values[key]) in _TRUE) != value:
+            if values.get(key) is not None and _word(values[key]) != _word(value):
                 raise UsageError(f"{name} is {brief(given[name])}, but {key} is {brief(values[key])}; keep only one")
             values[key] = value
-    if chosen.get("fine_tuning") == "full" and _word(values.get("lora")) in _TRUE:
+    if chosen.get("fine_tuning") == "full" and _word(values.get("lora")) == "true":
         raise UsageError("fine_tuning is full, but lora is true; keep only one")
-    if chosen.get("do_eval") in _FALSE:
+    if chosen.get("do_eval") == "false":
         if _word(values.get("evaluation_strategy")) in ("steps", "epoch"):
             unused["do_eval"] = "evaluation_strategy asks for evaluation"
         values.setdefault("evaluation_strategy", "no")
@@ -93,12 +94,13 @@ def translate_keys(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str
 
 
 def _word(value: Any) -> str:
-    return lower_case(str(value))
+    word = lower_case(str(value))
+    return _TRUTH_VALUES.get(word, word)
 
 
 def _refuse_zero_weights(split: str, weights: Any) -> None:
     """There, a weight of 0 leaves its file out even where the other weights mean nothing."""
-    if any(not _word(weight).strip("0.") for weight in comma_list(weights) if weight != ""):
+    if any(not str(weight).strip("0.") for weight in comma_list(weights) if weight != ""):
         raise UsageError(f"{split}_dataset_prob has a weight of 0; remove that path from {split}_dataset_path instead")
 
 

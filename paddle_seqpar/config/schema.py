@@ -96,6 +96,13 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKe
                 "change the degrees or the number of ranks"
             )
 
+    def for_ranks(self, ranks: int) -> Config:
+        """As in PaddleFormers, `sharding` without a degree splits over the ranks that the other degrees leave."""
+        given = self.model_fields_set & {"sharding", "sharding_parallel_size", "data_parallel_size"}
+        if given != {"sharding"} or ranks % self.world_size:
+            return self
+        return self.model_copy(update={"sharding_parallel_size": ranks // self.world_size})
+
     def check_length(self) -> None:
         """Warns when `max_seq_len` is past the range of rotary positions; past learned ones it is an error."""
         model, reach = self.architecture, self.position_range

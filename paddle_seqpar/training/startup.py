@@ -59,7 +59,7 @@ def prepare_reference(engine: Engine, checkpoint: Path | None, batches: Iterable
 
 def start_ranks(config: ConfigSource) -> Config:
     """Starts fleet in the config's layout, and checks that all ranks were given the same config."""
-    config = load_config(config)
+    config = load_config(config).for_ranks(paddle.distributed.get_world_size())
     distributed.init_fleet(
         mp=config.tensor_model_parallel_size,
         sep=config.sep_parallel_size,

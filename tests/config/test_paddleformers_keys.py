@@ -10,7 +10,18 @@ def test_keys_under_other_names_are_honoured():
     theirs = {"recompute_granularity": "Full", "compute_type": "bf16", "do_eval": "False", "fine_tuning": "FULL"}
     ours = {"recompute": True, "bf16": True, "evaluation_strategy": "no"}
     assert load_config(theirs | {"sharding_parallel_size": "-1", "sep_parallel_degree": -1}) == load_config(ours)
+    tuned = load_config(MODEL | {"stage": "DPO", "fine_tuning": "LoRA", "reference_free": "no", "lora_alpha": -1})
+    assert (tuned.stage, tuned.lora, load_config({"stage": "SFT"}).stage) == ("dpo", True, "sft")
     assert not load_config(theirs, {"recompute": "false"}).recompute
+
+
+def test_sharding_without_a_degree_takes_the_launchers_other_ranks():
+    def degree(**keys):
+        return load_config({"sep_parallel_size": 2, **keys}).for_ranks(8).sharding_parallel_size
+
+    assert degree(sharding="stage2") == degree(sharding="stage1", sharding_parallel_size=-1) == 4
+    assert degree() == degree(sharding="stage2", data_parallel_size=4) == 1
+    assert degree(sharding="stage2", sharding_parallel_size=2) == 2
 
 
 def test_each_key_without_an_effect_is_named_also_after_overrides():

@@ -108,3 +108,9 @@ def test_every_rank_stops_at_a_mask_that_is_not_of_the_whole_sequence():
         call(attn_mask_startend_row_indices=np.full((2, 1, 6, 2), 6))
     with pytest.raises(sp.UsageError, match=r"before itself|not the end of its document"):
         call(attn_mask_startend_row_indices=sp.SequenceLayout(12, 4).shard(STOPS))
+
+
+def test_an_untested_version_of_paddleformers_is_refused(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.3.0")
+    with pytest.raises(sp.UsageError, match=r"1\.2\.0 only\. This is 1\.3\.0"):
+        sp.enable_paddleformers()

@@ -13,7 +13,7 @@ from tests.examples.test_examples import assert_same_training
 from tests.ranks import run_on_fresh_ranks
 
 pytestmark = [
-    pytest.mark.peers,
+    pytest.mark.paddleformers,
     pytest.mark.skipif(not importlib.util.find_spec("paddleformers"), reason="needs paddleformers"),
 ]
 LENGTHS = (5, 12, 7)
