@@ -48,4 +48,6 @@ if [[ $device == cpu ]]; then
     remove paddlepaddle-gpu
 fi
 pip install --editable ".[$device,hub,tensorboard,test]"
+# Where PYTHONDONTWRITEBYTECODE is set, every rank that starts would otherwise compile the package again.
+.venv/bin/python -m compileall -q paddle_seqpar
 echo "$wanted" >"$stamp"

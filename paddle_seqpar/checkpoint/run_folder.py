@@ -19,6 +19,7 @@ from .manifest import MANIFEST_NAME, check_files, read_manifest
 
 LOCK_NAME = ".lock"
 METRICS_NAME = "metrics.jsonl"
+LOG_NAME = "train.log"
 _BOARD_LOGS = {"tensorboard": "events.out.tfevents.*", "visualdl": "vdlrecords.*.log"}
 _EARLIER_METRICS = ".metrics-of-earlier-run.jsonl"
 

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 import logging
-import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from ..config.types import printable
+
 log = logging.getLogger("paddle_seqpar")
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_BETWEEN_LINES = 10
-
-
-def printable(text: str) -> str:
-    """Text from a user's file must not drive the terminal."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def record_event(record: logging.LogRecord) -> dict[str, Any]:
@@ -46,6 +41,7 @@ class Display(logging.Handler):
         step, total = metrics["global_step"], event["total_steps"]
         status = (
             f"{step}/{total}  loss {metrics['loss']:.4f}  "
+            f"lr {metrics['learning_rate']:.1e}  {metrics['step_seconds']:.1f}s  "
             f"{metrics['interval_tokens_per_second_per_device']:,.0f} tok/s/rank  "
             f"{metrics['peak_memory_bytes'] / 2**30:.2f} GiB"
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,12 @@ _REPR.maxstring = _REPR.maxother = 80
 brief = _REPR.repr  # a user's value as it appears in a message: escaped, and cut short
 
 _MOST_FAULTS = 50  # that one message names
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a user's file must not drive the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _number(value: Any) -> Any:

@@ -20,7 +20,7 @@ from ..data.fingerprint import changes, data_fingerprint
 from ..models import build_model
 from .engine import Engine
 from .evaluation import evaluate_batches
-from .metrics import MetricsLog, count_flops, count_tokens, drop_lines_after, trained_share, was_evaluated
+from .metrics import LogFile, MetricsLog, count_flops, count_tokens, drop_lines_after, trained_share, was_evaluated
 from .saving import Saver
 from .schedule import Timeline
 from .startup import check_kernel, open_batches, prepare_reference, say, start_ranks
@@ -29,9 +29,10 @@ from .stopping import any_rank_asks, stop_requests
 
 def train(config: ConfigSource) -> Engine:
     """Trains as the config says, on ranks that are already running, and ends with a checkpoint."""
-    config = start_ranks(config)
-    world = distributed.world_group()
     with ExitStack() as stack:
+        log_file = stack.enter_context(LogFile())
+        config = start_ranks(config)
+        world = distributed.world_group()
         with distributed.agreement(world, "the start of training") as facts:
             config.require("train", "do_train", "train_dataset_path")
             if world.rank == 0:
@@ -61,7 +62,7 @@ def train(config: ConfigSource) -> Engine:
         # Only now, with nothing left that could refuse the run, is anything of an earlier one touched.
         with distributed.agreement(world, "preparing output_dir"):
             if world.rank == 0:
-                run.log = stack.enter_context(closing(run.open_log()))
+                run.log = stack.enter_context(closing(run.open_log(log_file)))
         run.run(stack.enter_context(stop_requests()))
     return engine
 
@@ -118,9 +119,10 @@ class _Run:
         self.log: MetricsLog | None = None
         self.tokens = self.flops = self.seconds = 0.0  # this replica's, since the last line
         self.peak_flops = kernels.peak_flops() if self.config.bf16 or self.config.fp16 else None
+        self.first_step, self.started = engine.global_step, time.monotonic()
         self.resumed, self.saver = resumed, Saver(engine, resumed)
 
-    def open_log(self) -> MetricsLog:
+    def open_log(self, file: LogFile) -> MetricsLog:
         step, saver, folder = self.engine.global_step, self.saver, self.saver.folder
         run_folder.tidy_up(folder)
         if step < self.timeline.total_steps:
@@ -130,7 +132,8 @@ class _Run:
             drop_lines_after(folder, step if saver.continues else -1 if saver.outdated else 0)
             if not saver.continues:
                 run_folder.delete_board_logs(folder)
-        return MetricsLog(folder, self.config, step + 1)
+        file.open(folder)
+        return MetricsLog(folder, self.config, step + 1, file)
 
     def run(self, stop: Event) -> None:
         if self._missed_evaluation():
@@ -194,7 +197,13 @@ class _Run:
         line |= {"step_was_skipped": True} if result.step_was_skipped else {}
         with distributed.agreement(world, "logging"):
             if self.log:
-                self.log.training(line, self.timeline.total_steps, {"flops_per_second_per_device": flop_rate})
+                board_only = {"flops_per_second_per_device": flop_rate}
+                self.log.training(line, self.timeline.total_steps, self._seconds_left(), board_only)
+
+    def _seconds_left(self) -> float:
+        """At this run's pace so far, with its evaluations and saves."""
+        step = self.engine.global_step
+        return (time.monotonic() - self.started) / (step - self.first_step) * (self.timeline.total_steps - step)
 
     def _evaluation_is_due(self) -> bool:
         is_due = self._is_due_by(self.config.evaluation_strategy, self.config.eval_steps)

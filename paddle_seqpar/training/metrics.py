@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, the log, TensorBoard and VisualDL."""
+"""Where a run's figures go: metrics.jsonl, the log and its file, TensorBoard and VisualDL."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import math
 import os
 from collections import Counter
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..checkpoint.run_folder import METRICS_NAME, make_durable, writing
+from ..checkpoint.run_folder import LOG_NAME, METRICS_NAME, make_durable, writing
 from ..config.architecture import Architecture
 from ..config.schema import Config
+from ..config.types import printable
 from ..planning.costs import cross_weights, matmul_weights
 from ..planning.masks import PADDING, Documents
 from ..requirements import import_extra
@@ -64,20 +66,28 @@ def count_flops(model: Architecture, batch: dict[str, np.ndarray], trained: floa
     target = Documents(batch["decoder_document_ids"]) if model.encoder_layers else source
     before, after, head = matmul_weights(model)
     products = pairs = 0
+    hidden = _chosen_tokens_hidden(batch, source) if "answer_ids" in batch else 0
     # Layers of one kind are counted once, since each count reads the whole batch.
     windows = model.windows or [None] * model.num_layers
     kinds = [(n < model.encoder_layers, model.is_causal(n), model.reads_source(n), w) for n, w in enumerate(windows)]
     for (encodes, is_causal, reads_source, window), layers in Counter(kinds).items():
         own = source if encodes else target
-        seen = own.positions()[own.ids != PADDING] + 1 if is_causal else _document_sizes(own, own)
+        seen = (own.positions() - hidden)[own.ids != PADDING] + 1 if is_causal else _document_sizes(own, own)
         products += layers * (before + after) * seen.size
         pairs += layers * int(seen.clip(max=window or seen.size).sum())
         if reads_source:  # q and o for each target token, k and v for each source token
             products += layers * cross_weights(model) // 2 * count_tokens(batch)
             pairs += layers * int(_document_sizes(source, target).sum())
-    predicted = target.ids != PADDING if model.causal else (batch["labels"] >= 0) & (not model.num_labels)
+    predicted = (batch["labels"] >= 0) & (not model.num_labels) if "labels" in batch else target.ids != PADDING
     products += head * int(predicted.sum())
     return (4.0 + 2 * trained) * products + 12.0 * model.num_heads * model.head_dim * pairs
+
+
+def _chosen_tokens_hidden(batch: dict[str, np.ndarray], documents: Documents) -> np.ndarray:
+    """In DPO, a token of the rejected answer does not see the chosen one, which lies between it and the prompt."""
+    so_far = np.cumsum(batch["answer_ids"] == 1, axis=1)
+    before_pair = np.take_along_axis(so_far, documents.extent_of(documents.ids)[0], axis=1)
+    return (so_far - before_pair) * (batch["answer_ids"] == 2)
 
 
 def _document_sizes(keys: Documents, queries: Documents) -> np.ndarray:
@@ -116,11 +126,46 @@ def _parsed(line: bytes) -> dict[str, Any]:
         return {}
 
 
+class LogFile(logging.Handler):
+    """Copies the package's log to train.log. Lines wait for `open`, so a run that is refused writes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+        self._path: Path | None = None
+        self._waiting: list[str] = []
+
+    def __enter__(self) -> LogFile:
+        logger.addHandler(self)
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        logger.removeHandler(self)
+        if error:
+            self.add(f"{type(error).__name__}: {error}", logging.ERROR)
+
+    def open(self, folder: Path) -> None:
+        self._path = folder / LOG_NAME
+
+    def add(self, text: str, level: int = logging.INFO) -> None:
+        self.handle(logging.LogRecord(logger.name, level, "", 0, text, None, None))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._waiting.append(f"{printable(self.format(record))}\n")
+        if self._path:
+            # A full disk is reported when metrics.jsonl is written, at a moment when all ranks can stop.
+            with suppress(OSError), self._path.open("a", encoding="utf-8") as file:
+                file.writelines(self._waiting)
+            self._waiting.clear()
+
+
 class MetricsLog:
     """Rank 0's. The commands draw their progress bar from its log records."""
 
-    def __init__(self, folder: Path | None, config: Config, first_step: int | None = None) -> None:
-        self._folder = folder
+    def __init__(
+        self, folder: Path | None, config: Config, first_step: int | None = None, file: LogFile | None = None
+    ) -> None:
+        self._folder, self._file = folder, file
         self._boards: list[Any] = []
         if folder is None:
             return
@@ -132,22 +177,29 @@ class MetricsLog:
                 else:
                     self._boards.append(module.SummaryWriter(str(place), purge_step=first_step))
 
-    def training(self, line: dict[str, Any], total_steps: int, board_only: dict[str, float]) -> None:
+    def training(
+        self, line: dict[str, Any], total_steps: int, seconds_left: float, board_only: dict[str, float]
+    ) -> None:
         mfu = f"MFU {line['mfu']:.1%}  " if "mfu" in line else ""
         reserved = f" ({line['peak_reserved_bytes'] / 2**20:,.0f} reserved)" if "peak_reserved_bytes" in line else ""
         text = (
             f"step {line['global_step']}/{total_steps}  loss {line['loss']:.4f}{_rewards(line)}  "
-            f"grad norm {line['grad_norm']:.3g}  "
+            f"grad norm {line['grad_norm']:.3g}  lr {line['learning_rate']:.2e}  {line['step_seconds']:.2f} s/step  "
             f"{line['interval_tokens_per_second_per_device']:,.0f} tokens/s/device  {mfu}"
-            f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{reserved}"
+            f"{line['peak_memory_bytes'] / 2**20:,.0f} MiB{reserved}  {timedelta(seconds=round(seconds_left))} left"
             f"{'  (skipped)' if line.get('step_was_skipped') else ''}"
         )
         self.write(line, board_only | ({} if _rewards(line) else {"perplexity": perplexity(line["loss"])}))
-        logger.info(text, extra={"metrics": line, "total_steps": total_steps})
+        self._say(text, metrics=line, total_steps=total_steps)
 
     def evaluation(self, line: dict[str, Any]) -> None:
-        logger.info(evaluation_text(line))  # first, so that a full disk does not take the result with it
+        self._say(evaluation_text(line))  # first, so that a full disk does not take the result with it
         self.write(line)
+
+    def _say(self, text: str, **extra: Any) -> None:
+        logger.info(text, extra=extra)
+        if self._file and not logger.isEnabledFor(logging.INFO):  # a program need not set logging up for the file
+            self._file.add(text)
 
     def close(self) -> None:
         for board in self._boards:

@@ -166,11 +166,12 @@ def test_a_terminal_gets_a_bar_and_text_stays_text(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     display = Display()
     metrics = {"global_step": 3, "loss": 2.5, "interval_tokens_per_second_per_device": 1e3, "peak_memory_bytes": 2**29}
+    metrics |= {"learning_rate": 3e-4, "step_seconds": 1.5}
     display.show({"text": "plain line", "warning": False, "metrics": metrics, "total_steps": 9})
     display.write("[bold]a :smile: \x1b]0;title\x07")
     display.end_bar()
     shown = terminal.getvalue()
-    assert "3/9  loss 2.5000  1,000 tok/s/rank  0.50 GiB" in shown and "plain line" not in shown
+    assert "3/9  loss 2.5000  lr 3.0e-04  1.5s  1,000 tok/s/rank  0.50 GiB" in shown and "plain line" not in shown
     assert "[bold]a :smile: \\x1b]0;title\\x07" in shown
 
 

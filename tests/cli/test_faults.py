@@ -29,7 +29,7 @@ def train(folder, fault=None, **keys):
 
 
 def names_in(folder):
-    return {path.name for path in folder.iterdir()} - {".lock", "metrics.jsonl"}
+    return {path.name for path in folder.iterdir()} - {".lock", "metrics.jsonl", "train.log"}
 
 
 def assert_loads(checkpoint):

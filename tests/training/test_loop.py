@@ -1,9 +1,12 @@
 """train and evaluate, as the commands run them."""
 
+import itertools
 import json
 import math
 import os
+import re
 import signal
+import time
 from unittest import mock
 
 import numpy as np
@@ -14,7 +17,7 @@ from paddle_seqpar import Engine, distributed, evaluate, kernels, train
 from paddle_seqpar.checkpoint import run_folder
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels.portable import PortableKernel
-from paddle_seqpar.training import startup
+from paddle_seqpar.training import loop, startup
 from paddle_seqpar.training.metrics import count_flops, drop_lines_after
 from tests.pool import repeatable
 from tests.ranks import on_ranks, run_on_ranks
@@ -203,6 +206,7 @@ def test_a_diverged_run_still_writes_json(corpus, tmp_path):
     with pytest.raises(UsageError, match=r"diverged: .* since step 2; use bf16"):
         run_training(tmp_path, corpus | {"learning_rate": 1e30, "fp16": True, "scale_loss": 2, "max_steps": 2})
     first, second = read_metrics(tmp_path)
+    assert "ERROR UsageError: training diverged" in (tmp_path / "train.log").read_text()
     assert "step_was_skipped" not in first and first["loss_scale"] == 2
     assert (second["loss"], second["grad_norm"], second["step_was_skipped"]) == (None, None, True)
 
@@ -246,6 +250,35 @@ def test_flops_count_only_the_pairs_that_attend():
     batch = {"document_ids": np.array([[0, 0, 0, 1, 1, -1]])}
     assert count_flops(config_here().architecture, batch) == 6 * weights * 5 + 12 * 16 * (6 + 3)
     assert count_flops(config_here().architecture, batch, trained=0) == 4 * weights * 5 + 12 * 16 * (6 + 3)
+
+
+def test_flops_of_a_pair_leave_out_the_other_answer_and_the_logits_of_the_prompt():
+    block, head = 2 * 16 * 16 + 2 * 16 * 8 + 3 * 16 * 24, 16 * 259
+    answers = np.array([[0, 0, 1, 1, 2, 0, 1, 2, 2, 0]])
+    batch = {"document_ids": np.array([[0] * 5 + [1] * 4 + [-1]]), "answer_ids": answers}
+    batch["labels"] = np.where(answers, 7, -100)
+    seen = (1 + 2 + 3 + 4 + 3) + (1 + 2 + 2 + 3)
+    assert count_flops(config_here().architecture, batch) == 6 * (block * 9 + head * 6) + 12 * 16 * seen
+
+
+@pytest.mark.parametrize("level", ["INFO", "WARNING"])
+def test_the_log_file_has_each_step_line_once_and_only_from_runs_that_started(
+    level, corpus, tmp_path, caplog, monkeypatch
+):
+    caplog.set_level(level, "paddle_seqpar")
+    clock = itertools.count(step=100)  # read as the run starts, and once for each line
+    monkeypatch.setattr(loop, "time", mock.Mock(wraps=time, monotonic=lambda: next(clock)))
+    keys = corpus | {"max_steps": 2, "scale_loss": 8}
+    run_training(tmp_path, keys)
+    with pytest.raises(UsageError, match="another run"):
+        run_training(tmp_path, keys)
+    run_training(tmp_path, keys | {"max_steps": 5, "resume_from_checkpoint": "latest"})
+    text = (tmp_path / "train.log").read_text()
+    shown = re.findall(r"INFO step \d/\d .* lr (\S+)  (\S+) s/step .*  (\S+) left", text)
+    left = ["0:01:40", "0:00:00", "0:03:20", "0:01:40", "0:00:00"]
+    lines = zip(read_metrics(tmp_path), left, strict=True)
+    assert shown == [(f"{line['learning_rate']:.2e}", f"{line['step_seconds']:.2f}", rest) for line, rest in lines]
+    assert text.count("WARNING scale_loss is not used") == text.count("eval_loss") == 2 and "another run" not in text
 
 
 def test_on_a_gpu_a_wrong_kernel_stops_the_run_before_it_starts(corpus, tmp_path, monkeypatch):
