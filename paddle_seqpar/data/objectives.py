@@ -18,13 +18,13 @@ from .pairs import Pair
 from .tokenizer import Tokenizer, load_tokenizer
 
 Sample = dict[str, np.ndarray]
-Objective = Callable[[list[Any], int], Sample]  # a row's pieces, and a seed for any random masking
+Collator = Callable[[list[Any], int], Sample]  # a row's pieces, and a seed for any random masking
 
 _MASKED_SHARE, _REPLACED_SHARE = 0.8, 0.1  # of BERT's chosen tokens; the others stay as they are
 _SENTENCE_ENDS = ".!?\n\u3002"
 
 
-def choose_objective(config: Config) -> Objective:
+def choose_collator(config: Config) -> Collator:
     model = config.architecture if config.has_model else None
     if model is None or model.is_language_model:
         return preference_sample if config.stage == "dpo" else next_token_sample

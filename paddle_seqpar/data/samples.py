@@ -12,7 +12,7 @@ from ..errors import UsageError
 from ..planning.seeds import derive_seed
 from .files import DataFiles, Split
 from .labels import with_classifier
-from .objectives import Objective, Sample, choose_objective, next_token_sample
+from .objectives import Collator, Sample, choose_collator, next_token_sample
 from .readers import Progress
 from .sources import Source, locate
 
@@ -28,9 +28,9 @@ class Samples:
     """
 
     def __init__(
-        self, sources: list[Source], weights: Sequence[float], seed: int, objective: Objective = next_token_sample
+        self, sources: list[Source], weights: Sequence[float], seed: int, collator: Collator = next_token_sample
     ) -> None:
-        self._sources, self._weights, self._seed, self.objective = sources, weights, seed, objective
+        self._sources, self._weights, self._seed, self.collator = sources, weights, seed, collator
         total, weights = sum(map(len, sources)), weights or [len(source) for source in sources]
         whole = sum(weights)
         self._starts = [round(total * edge / whole) for edge in itertools.accumulate(weights, initial=0.0)]
@@ -50,7 +50,7 @@ class Samples:
 
     def unblended(self) -> Samples:
         """Every row of every source, once."""
-        return Samples(self._sources, (), self._seed, self.objective)
+        return Samples(self._sources, (), self._seed, self.collator)
 
     def draw(self, index: int, epoch: int) -> Sample:
         if self._epoch[0] != epoch:
@@ -62,7 +62,7 @@ class Samples:
         if self._weights:
             lap, row = divmod(before[number] + row, len(source))
             row = shuffled(row, len(source), self._seed, "blend", number, lap)
-        return self.objective(source.pieces(row), derive_seed(self._seed, "sample", epoch, index))
+        return self.collator(source.pieces(row), derive_seed(self._seed, "sample", epoch, index))
 
     def _drawn_before(self, epoch: int) -> list[int]:
         """How many sequences each source gives in all earlier epochs.
@@ -117,9 +117,9 @@ def open_samples(config: Config, split: Split, *, progress: Progress | None = No
                 f"{path} gives nothing to {'train' if split == 'train' else 'evaluate'} on: "
                 f"{'; '.join([_summary(source.counts, 0), *_warnings(source.counts, config.max_seq_len)])}"
             )
-    samples = Samples(sources, weights, config.seed, choose_objective(config))
+    samples = Samples(sources, weights, config.seed, choose_collator(config))
     for source in sources:  # so that a tokenizer that lacks something is refused now
-        samples.objective(source.pieces(0), 0)
+        samples.collator(source.pieces(0), 0)
     if report:
         log = logging.getLogger("paddle_seqpar")
         if role == split:  # a share of the training data has been reported with it

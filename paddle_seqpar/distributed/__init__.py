@@ -13,7 +13,7 @@ from .collectives import (
     start_reduce_scatter,
 )
 from .handshake import agreement, gather_json
-from .mesh import Group, Mesh, dp_group, mp_group, pp_group, replica, sep_group, sharding_group, solo_group, world_group
+from .mesh import Group, Mesh, mp_group, sep_group, solo_group, world_group
 from .startup import init_fleet, prepare_fleet
 from .transport import Pending, reporting_lost_ranks
 
@@ -27,17 +27,13 @@ __all__ = [
     "all_to_all",
     "barrier",
     "broadcast",
-    "dp_group",
     "gather_json",
     "init_fleet",
     "mp_group",
-    "pp_group",
     "prepare_fleet",
     "reduce_scatter",
-    "replica",
     "reporting_lost_ranks",
     "sep_group",
-    "sharding_group",
     "solo_group",
     "start_all_gather",
     "start_all_reduce",

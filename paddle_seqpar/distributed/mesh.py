@@ -64,22 +64,6 @@ def sep_group(group: Group | None = None) -> Group:
     return _usable(group)
 
 
-def dp_group() -> Group:
-    return Mesh.current().dp
-
-
-def sharding_group() -> Group:
-    return Mesh.current().sharding
-
-
-def pp_group() -> Group:
-    return Mesh.current().pp
-
-
-def replica() -> tuple[int, int]:
-    return Mesh.current().replica
-
-
 def world_group() -> Group:
     return _usable(dist.get_group(0) if dist.is_initialized() else None)
 

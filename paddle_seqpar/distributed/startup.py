@@ -18,7 +18,7 @@ from ..planning.seeds import derive_seed
 from . import nccl
 from .collectives import broadcast
 from .handshake import agreement
-from .mesh import Group, pp_group, replica, world_group
+from .mesh import Group, Mesh, world_group
 from .transport import reporting_lost_ranks
 
 _LONGEST_TIMEOUT = 2_000_000  # seconds; NCCL takes it as 32-bit milliseconds
@@ -120,7 +120,8 @@ def _configure(strategy: fleet.DistributedStrategy | None, degrees: dict[str, in
 
 
 def _seed_generators(seed: int) -> None:
-    shared = (seed, replica()[0], pp_group().rank)
+    mesh = Mesh.current()
+    shared = (seed, mesh.replica[0], mesh.pp.rank)
     tracker = get_rng_state_tracker()
     tracker.reset()
     tracker.add("global_seed", derive_seed("global_seed", *shared))

@@ -113,7 +113,7 @@ def test_dropout_differs_between_tokens_heads_ranks_and_calls():
     same = paddle.zeros([2, 16, 4, 32])
     v = layout.shard(paddle.eye(32).reshape([1, 32, 1, 32]).tile([2, 1, 4, 1]))  # so the output is the kept weights
     calls = [layout.gather(sp.fpdt_attention(same, same, v, layout, causal=False, dropout=0.5)) for _ in range(2)]
-    kept = distributed.all_gather(paddle.concat(calls), distributed.dp_group()).numpy().reshape(-1, 32) > 0
+    kept = distributed.all_gather(paddle.concat(calls), distributed.Mesh.current().dp).numpy().reshape(-1, 32) > 0
     assert len(np.unique(kept, axis=0)) == len(kept)
     assert abs(kept.mean() - 0.5) < 0.02
     draws = distributed.gather_json(float(paddle.rand([])), layout.group)

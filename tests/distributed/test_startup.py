@@ -13,7 +13,7 @@ from tests.ranks import launch, on_ranks, run_on_fresh_ranks, run_on_ranks
 
 def draws(seed, layout):
     sp.init_fleet(**layout, seed=seed)
-    found = {"replica": distributed.replica(), "default": paddle.rand([1]).item()}
+    found = {"replica": distributed.Mesh.current().replica, "default": paddle.rand([1]).item()}
     for name in ("global_seed", "local_seed", "model_parallel_rng"):
         with get_rng_state_tracker().rng_state(name):
             found[name] = paddle.rand([1]).item()
@@ -36,12 +36,8 @@ def test_groups_follow_the_mesh():
     assert distributed.mp_group().ranks == [rank // 2 * 2, rank // 2 * 2 + 1]
     assert distributed.sep_group().ranks == [rank % 2, rank % 2 + 2]
     assert distributed.world_group().ranks == [0, 1, 2, 3]
-    for group in (
-        distributed.dp_group(),
-        distributed.pp_group(),
-        distributed.sharding_group(),
-        distributed.solo_group(),
-    ):
+    mesh = distributed.Mesh.current()
+    for group in (mesh.dp, mesh.pp, mesh.sharding, distributed.solo_group()):
         assert (group.rank, group.nranks, group.ranks) == (0, 1, [rank])
     with pytest.raises(sp.UsageError, match="already runs with mp=2 x sep=2, and cannot change to sep=4"):
         sp.init_fleet(sep=4)

@@ -38,7 +38,7 @@ def corpus(tmp_path_factory):
 
 
 def run_training(folder, keys, rows=4):
-    rows //= distributed.replica()[1] * keys.get("gradient_accumulation_steps", 1)
+    rows //= distributed.Mesh.current().replica[1] * keys.get("gradient_accumulation_steps", 1)
     with repeatable():
         return local_weights(train(config_here(output_dir=folder, per_device_train_batch_size=rows, **keys)).model)
 
