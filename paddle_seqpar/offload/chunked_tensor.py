@@ -55,7 +55,8 @@ class ChunkedTensor:
 
     def put(self, key: Hashable, chunk: Tensor, needed_now: bool = False) -> None:
         """`x[key] = chunk`. A chunk that is `needed_now` does not leave the device."""
-        self._chunks[key] = DeviceStore().put(chunk) if needed_now else self.store.put(chunk, self._reused)
+        store = DeviceStore() if needed_now else self.store
+        self._chunks[key] = store.put_reused(chunk) if self._reused else store.put(chunk)
         self.shapes[key] = list(chunk.shape), chunk.dtype
 
     def add(self, key: Hashable, chunk: Tensor) -> None:

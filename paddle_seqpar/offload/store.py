@@ -81,13 +81,18 @@ class Store(ABC):
         self._ledger: dict[int, int] = {}
         self._on_device: dict[int, int] = {}
 
-    def put(self, tensor: Tensor, reused: bool = False) -> Ticket:
+    def put(self, tensor: Tensor) -> Ticket:
         """Start storing a tensor of any shape, strides and dtype. You may drop it at once, but not write into it."""
         tensor = packed(tensor)
         nbytes = byte_count(tensor)
-        if reused and sum(self._on_device.copy().values()) + nbytes <= self.device_budget:
-            return Ticket(InPlace(tensor), nbytes, self._on_device)
         return Ticket(self._keep(tensor) if nbytes else InPlace(tensor), nbytes, self._ledger)
+
+    def put_reused(self, tensor: Tensor) -> Ticket:
+        """`put`, unless the tensor fits into what is left of the device budget."""
+        nbytes = byte_count(tensor)
+        if sum(self._on_device.copy().values()) + nbytes <= self.device_budget:
+            return Ticket(InPlace(packed(tensor)), nbytes, self._on_device)
+        return self.put(tensor)
 
     @property
     def nbytes(self) -> int:
@@ -98,6 +103,9 @@ class Store(ABC):
 
     def __bool__(self) -> bool:
         return True  # so that `if offload:` holds for a store that is still empty
+
+    def __deepcopy__(self, memo: object) -> Store:
+        return self  # a copy of a model shares its store, which may hold files and threads
 
     @abstractmethod
     def _keep(self, tensor: Tensor) -> Slot:
