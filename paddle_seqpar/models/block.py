@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from paddle import Tensor, nn
 
@@ -14,6 +15,7 @@ from ..context_parallel.fpdt import AttentionInput
 from ..context_parallel.layer import HeadProjections
 from ..context_parallel.pairs import AttentionOptions
 from ..context_parallel.rotary import RotaryEmbedding
+from ..context_parallel.stage import join, split
 from ..distributed import Group
 from ..kernels import cast, widen
 from ..offload import ChunkedTensor, Store
@@ -74,7 +76,18 @@ class Block(nn.Layer):
         y = x + dropout(branch, self.architecture.hidden_dropout, self.training)
         return norm(y) if self.architecture.post_norm else y
 
-    def forward(self, hidden: ChunkedTensor, batch: ShardedBatch, bias: Tensor | None = None) -> ChunkedTensor:
+    def __call__(self, hidden: ChunkedTensor, batch: ShardedBatch, *others: Any) -> ChunkedTensor:
+        """A forward hook on the block sees whole tensors, `[batch, local tokens, hidden]`, in place of chunks."""
+        if not has_forward_hooks(self):
+            return super().__call__(hidden, batch, *others)
+        return split(super().__call__(join(hidden, 1), batch, *others), batch.layout.pieces, 1, self.settings.store)
+
+    def forward(self, hidden: ChunkedTensor | Tensor, batch: ShardedBatch, *others: Any) -> ChunkedTensor | Tensor:
+        if isinstance(hidden, ChunkedTensor):
+            return self.transform(hidden, batch, *others)
+        return join(self.transform(split(hidden, batch.layout.pieces, 1, self.settings.store), batch, *others), 1)
+
+    def transform(self, hidden: ChunkedTensor, batch: ShardedBatch, bias: Tensor | None = None) -> ChunkedTensor:
         """Chunks `[batch, tokens / mp, hidden]` -> the same. `bias` is `[heads / mp, distances]`, around distance 0."""
         sequence = AttentionInput(
             batch.layout,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
@@ -49,7 +51,7 @@ class T5(Transformer):
         hidden = self.chunks_of(received[0], target) if own.start > split else self.embed(target)
         for block in self.layers:
             if block.index >= split:
-                hidden = block.cross_attend(block(hidden, target, bias), target, encoded, source, mask)
+                hidden = block(hidden, target, bias, encoded, source, mask)
         return [hidden] if self.is_last_stage else [hidden, encoded]
 
     def encode_source(self, source: ShardedBatch, *received: Tensor) -> ChunkedTensor:
@@ -90,6 +92,9 @@ class DecoderBlock(Block):
     def after_cross(self, attended: Tensor, x: Tensor) -> Tensor:
         y = self.add_branch(widen(x), self.cross_attention.o_proj(widen(attended).flatten(2)), self.cross_norm)
         return cast(self.feed_forward(y), x.dtype)
+
+    def transform(self, hidden: ChunkedTensor, batch: ShardedBatch, bias: Any = None, *source: Any) -> ChunkedTensor:
+        return self.cross_attend(super().transform(hidden, batch, bias), batch, *source)
 
     def cross_attend(
         self, hidden: ChunkedTensor, target: ShardedBatch, encoded: ChunkedTensor, source: ShardedBatch, mask: Mask

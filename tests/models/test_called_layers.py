@@ -1,5 +1,6 @@
 """Layers are called, so hooks and wrappers take effect, and they cost no collectives."""
 
+import copy
 from collections import Counter
 from unittest import mock
 
@@ -129,3 +130,21 @@ def test_recompute_makes_again_only_the_products_that_a_gradient_needs(hooked):
         products.append(linear.call_count / len(model.layers))
     assert_gradients_close(grads[1], grads[0], 1e-5)
     assert products == [7, 17 if hooked else 13]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_hook_on_a_block_sees_whole_hidden_states(family):
+    sp.init_fleet()
+    fields, batch = FAMILIES[family]
+    plain = sp.build_model({"model": fields, "chunk_size": 12, "offload": "disk"})
+    expected = plain(**batch)
+    hooked, inputs, outputs = copy.deepcopy(plain), [], []
+    for block in hooked.layers:
+        block.register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+        block.register_forward_post_hook(lambda _, __, y: outputs.append(y))
+    loss = hooked(**batch)
+    assert_close(loss, expected, 1e-6)
+    (loss + expected).backward()
+    assert_gradients_close(whole_gradients(hooked), whole_gradients(plain), 1e-5)
+    assert_close(outputs[-1], plain.encode(plain.prepare(batch)), 1e-6)
+    assert_close(inputs[-1], outputs[-2], 1e-6)
