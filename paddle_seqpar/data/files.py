@@ -20,12 +20,13 @@ _NAMES_SHOWN = 20
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|citation|changelog|(data(set)?|model)[-_]?card)([-_.][a-z]{2}){0,2}"
     r"(\.(md|txt|rst|cff|html))?|(dataset_(infos?|dict)|state)\.json|_success|_(common_)?metadata|thumbs\.db"
+    r"|licen[cs]e[-_.](mit|apache|bsd|l?gpl|cc[-a-z]*)[-.\d]*(\.(md|txt))?|(contributing|datasheet)\.md"
     r"|desktop\.ini|(md5|sha\d+)sums(\.txt)?|.*(~|\.(bak|orig|lock|md5|sha\d+))",
     re.IGNORECASE,
 )
 _SPLIT_WORDS = {  # a name with two of them counts as the first: `prepare` may write train-eval
-    "validation": "eval|evaluation|val|valid|validation|dev|held.?out|hold.?out|验证",
-    "test": "test|testing|测试",
+    "validation": "eval|evaluation|(mini)?val|valid|validate|validation|dev[ab]?|held.?out|hold.?out|验证",
+    "test": "(dev)?test[ab]?|testing|测试",
     "train": "train|training|训练",
 }
 
@@ -73,7 +74,7 @@ class DataFiles:
         paths = [_index_or_self(path).resolve() for path in config.eval_dataset_path]
         if inside := {path for path in paths if not folder.is_relative_to(path)}:
             self._skip(lambda file: not inside.isdisjoint([file.resolve(), *file.resolve().parents]), "evaluation data")
-        if not (_split_named(folder.name) in ("validation", "test") and all(map(self._is_held_out, self.files))):
+        if not ({"validation", "test"} & {*_splits_named(folder.name)} and all(map(self._is_held_out, self.files))):
             self._skip(self._is_held_out, "held out, by its name; to train on it, list it as a path of its own")
 
     def _skip_training_data(self, config: Config) -> None:
@@ -89,9 +90,15 @@ class DataFiles:
         return self._split_of(file) in ("validation", "test")
 
     def _split_of(self, file: Path) -> str | None:
-        """What its name says or, failing that, its nearest folder's. A program's tests are no split."""
-        names = () if data_suffix(file) in CODE_SUFFIXES else reversed(file.relative_to(self.path).parts)
-        return next(filter(None, map(_split_named, names)), None)
+        """What its name says or, failing that, its nearest folder's. A program's tests are no split.
+
+        All of a held-out folder is held out, also test/training-tips.txt; but train_test_split/ is no such folder.
+        """
+        names = () if data_suffix(file) in CODE_SUFFIXES else file.relative_to(self.path).parts[::-1]
+        found = [splits for splits in map(_splits_named, names) if splits]
+        if found and found[0] == ["train"]:
+            return next((splits[0] for splits in found if "train" not in splits), "train")
+        return found[0][0] if found else None
 
     def _skip(self, is_skipped: Callable[[Path], bool], reason: str) -> None:
         if skipped := set(filter(is_skipped, self.files)):
@@ -103,12 +110,11 @@ class DataFiles:
         return names + (f" and {len(files) - _NAMES_SHOWN:,} more" if files[_NAMES_SHOWN:] else "")
 
 
-def _split_named(name: str) -> str | None:
+def _splits_named(name: str) -> list[str]:
     name = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    splits = (
+    return [
         split for split, words in _SPLIT_WORDS.items() if re.search(f"(?<![a-z])({words})(set|data)?s?(?![a-z])", name)
-    )
-    return next(splits, None)
+    ]
 
 
 def _index_or_self(path: Path) -> Path:

@@ -32,6 +32,8 @@ def test_a_folder_is_read_in_name_order_without_hidden_files(tmp_path):
         ("train.jsonl", "test.jsonl", "README.md README_zh.md LICENSE load.py dataset_info.json train.jsonl.bak"),
         ("data/train-0-of-1.parquet", "data/validation-0-of-1.parquet", "data/test-0-of-1.parquet"),
         ("train/part-0", "dev/part-0", "train/_SUCCESS"),
+        ("train/a.txt", "test/b.txt test/training-tips.txt", "LICENSE-MIT LICENSE-Apache-2.0.txt CONTRIBUTING.md"),
+        ("train.csv", "minival.csv validate.csv", "testa.csv testb.csv devtest.csv"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
         ("contest.txt device.txt latest.txt", "myTestSet.txt", ""),
         ("训练集.csv", "验证集.csv", "测试集.csv"),
