@@ -214,7 +214,7 @@ class TokenWiseStage(Stage):
     ) -> None:
         super().__init__(functions, inputs, store, recompute, state)
         self._count, self._on_device = count, on_device
-        self._function = TokenWise(self, "token-wise", function, inputs)
+        self._function = TokenWise(self, "ffn", function, inputs)  # the name seeds dropout, so a new one changes runs
 
     def forward(self) -> list[ChunkedTensor]:
         outputs: list[ChunkedTensor] = []
