@@ -19,6 +19,7 @@ pytestmark = pytest.mark.paddleformers
 STOCK, ALONE, SEP = None, {}, {"sep_parallel_size": 2}
 MP = SEP | {"tensor_model_parallel_size": 2}
 SHARDED = SEP | {"sharding": "stage1", "sharding_parallel_size": 2}
+REPLICATED = SEP | {"dp": 2}
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,7 @@ def run():
         if str(layout) not in pools or pools[str(layout)].closed:
             pools[str(layout)] = Pool(math.prod(x for x in (layout or {}).values() if isinstance(x, int)))
         keys = keys | ({"ours": False} if layout is STOCK else layout)
+        keys.pop("dp", None)  # it takes the ranks that are left
         return pools[str(layout)].run(functools.partial(function, *args, **keys), 600)
 
     yield call
@@ -77,15 +79,18 @@ def test_it_trains_and_evaluates_as_one_process_does(name, layout, more, run):
     assert_same_run(run(layout, jobs.train, family, **keys, **more), run(STOCK, jobs.train, family, **keys)[0])
 
 
-def test_sharding_replicas_read_different_rows(run):
+@pytest.mark.parametrize("layout", [SHARDED, REPLICATED], ids=["sharding", "dp"])
+def test_replicas_read_different_rows(layout, run):
     """Its loss is a mean of each micro-batch's mean, so two replicas are two micro-batches."""
-    keys = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    keys = RECOMPUTE | {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
     (expected,) = run(STOCK, jobs.train, "Ernie4_5", gradient_accumulation_steps=2, **keys)
-    assert_same_run(run(SHARDED, jobs.train, "Ernie4_5", **keys), expected)
+    assert_same_run(run(layout, jobs.train, "Ernie4_5", **keys), expected)
 
 
-def test_a_checkpoint_resumes(run, tmp_path):
+@pytest.mark.parametrize("form", ["flex_checkpoint", "unified_checkpoint"])
+def test_a_checkpoint_resumes(form, run, tmp_path):
     keys = {"output_dir": str(tmp_path), "save_strategy": "steps", "save_steps": 2}
+    keys |= {"save_checkpoint_format": form, "load_checkpoint_format": form}
     (figures, weights), _ = run(SEP, jobs.train, **keys)
     last_step = {name: values[-1:] for name, values in figures.items()}
     assert_same_run(run(SEP, jobs.train, resume=str(tmp_path / "checkpoint-2"), **keys), (last_step, weights))
