@@ -8,8 +8,10 @@ The schedule says what to fetch and send ahead, so that transfers run beside com
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import paddle
@@ -18,10 +20,11 @@ from paddle import Tensor
 from ..distributed import Pending
 from ..distributed.param_group import add_gradient
 from ..errors import UsageError
-from ..kernels import Gradients, SoftmaxState, accumulator_dtype, cast
+from ..kernels import Gradients, SoftmaxState, accumulator_dtype, cast, device_kind
 from ..offload import ChunkedTensor, Store
+from ..planning.order import most_joined_tokens
 from ..planning.schedule import Chunk, Step, Tile, tiles_of
-from .all_to_all import HeadExchange
+from .all_to_all import TOKENS, HeadExchange
 from .layout import SequenceLayout, schedule_of
 from .pairs import AttentionOptions, PairAttention
 from .rng import ForwardState
@@ -64,12 +67,12 @@ class FPDT(Stage):
         super().__init__(functions, inputs + options.trainable, store, recompute, state)
         self.options, self._on_device, self.saves_outputs = options, on_device, self.differentiable
         self.layouts = [sequence.layout for sequence in sequences]
-        self.schedule = schedule_of(self.layouts, options.masks)
+        self.schedule, notes = schedule_of(self.layouts, options.masks)
         self.before = [TokenWise(self, f"before {n}", s.before, s.inputs, s.unread) for n, s in enumerate(sequences)]
         self.after = [TokenWise(self, f"after {n}", s.after, s.residuals, s.unread) for n, s in enumerate(sequences)]
         sizes = options.heads, options.head_dim, options.batch, options.value_dim
         self.exchange = [HeadExchange(layout, *sizes) for layout in self.layouts]
-        self.attention = PairAttention(options, self.layouts, self.exchange[0].own_heads)
+        self.attention = PairAttention(options, self.layouts, self.exchange[0].own_heads, notes)
         # By tile, for this rank's heads; `out` alone is by chunk, for this rank's tokens.
         self.q, self.dq, self.lse, self.out = (ChunkedTensor(store) for _ in range(4))
         self.k, self.v, self.dk, self.dv = (ChunkedTensor(store, reused=True) for _ in range(4))
@@ -85,8 +88,8 @@ class FPDT(Stage):
                 if self.keeps_graphs:
                     self.q[row.queries] = q
                 softmax = self.attention.first_state(row, q)
-                for keys, upcoming in row.with_upcoming():
-                    kv = self.k[keys], self.v[keys]
+                for keys, upcoming in row.with_upcoming(self._most_joined):
+                    kv = self.k.joined(keys.tiles, TOKENS), self.v.joined(keys.tiles, TOKENS)
                     self._prefetch(*upcoming)
                     self.attention.forward(row, keys, q, kv, softmax)
                 if self.saves_outputs:
@@ -120,17 +123,16 @@ class FPDT(Stage):
             retires = any(turn.chunk == step.turn.chunk for turn in step.retire)  # then its gradients leave at once
             for row, (out, dout) in zip(step.rows, incoming.pop(step.turn.chunk).wait()):
                 q, softmax = self.q.pop(row.queries), SoftmaxState(out, self.lse.pop(row.queries))
-                dq = _zeros_like(q)
+                dq = paddle.zeros(q.shape, accumulator_dtype(q))
                 self.attention.sinks_backward(softmax, dout)
-                for keys, upcoming in row.with_upcoming():
-                    kv = self.k[keys], self.v[keys]
-                    dkv = (self.dk.pop(keys), self.dv.pop(keys)) if keys in self.dk else map(_zeros_like, kv)
-                    sums = Gradients(dq, *dkv)
+                for keys, upcoming in row.with_upcoming(self._most_joined):
+                    kv = self.k.joined(keys.tiles, TOKENS), self.v.joined(keys.tiles, TOKENS)
+                    sums = Gradients(dq, *(x.joined(keys.tiles, TOKENS, pop=True) for x in (self.dk, self.dv)))
                     self._prefetch(*upcoming)
                     self.attention.backward(row, keys, q, kv, softmax, dout, sums)
                     dq, leaves_now = sums.dq, retires and keys.chunk == step.turn.chunk
-                    self.dk.put(keys, sums.dk, leaves_now)
-                    self.dv.put(keys, sums.dv, leaves_now)
+                    self.dk.put_joined(keys.tiles, sums.dk, TOKENS, leaves_now)
+                    self.dv.put_joined(keys.tiles, sums.dv, TOKENS, leaves_now)
                 self.dq.put(row.queries, dq, retires)
 
             for turn in step.retire:
@@ -146,6 +148,18 @@ class FPDT(Stage):
     def new_results(self) -> dict[int, ChunkedTensor]:
         return {sequence: self.new_output(self._on_device or self.keeps_graphs) for sequence in self.options.asking}
 
+    @cached_property
+    def _most_joined(self) -> int:
+        """How many keys a kernel call may read: several tiles, if all keys and their gradients stay on the device."""
+        options, heads = self.options, self.exchange[0].own_heads
+        per_head = options.batch * (options.head_dim + (options.value_dim or options.head_dim))
+        tokens = sum(layout.seq_len for n, layout in enumerate(self.layouts) if "k" in options.roles(n))
+        nbytes = tokens * per_head * heads.keys.size * (paddle.finfo(self.attention.dtype).bits // 8 + 4)
+        # With graphs, all layers' keys share the budget. Dropout is drawn by call, so a recomputed run must join alike.
+        if not self.store.keeps_on_device(math.inf if self.keeps_graphs or options.dropout else nbytes):
+            return 0
+        return most_joined_tokens(device_kind(), per_head * heads.keys.size, per_head * heads.queries.size)
+
     def _receive_qkv(self, step: Step) -> None:
         """Make q, k and v of the chunks that this step is the first to need, and store them for this rank's heads."""
         for turn in step.arrive:
@@ -158,7 +172,9 @@ class FPDT(Stage):
                 if "q" in roles:
                     self.q.put(tile, tensors[0], needed_now=turn.chunk == step.turn.chunk)
                 if "k" in roles:
-                    self.k[tile], self.v[tile] = tensors[-2:]
+                    for kept, grad, x in zip((self.k, self.v), (self.dk, self.dv), tensors[-2:]):
+                        (kept.put_and_hold if turn is step.arrive[0] else kept.put)(tile, x)  # this step reads it
+                        grad.shapes[tile] = list(x.shape), accumulator_dtype(x)  # zeros, until a query has seen it
 
     def _send_qkv(self, sequence: int, number: int) -> Pending[list[list[Tensor]]]:
         exchange, roles = self.exchange[sequence], self.options.roles(sequence)
@@ -180,14 +196,8 @@ class FPDT(Stage):
         exchange, roles, dtype = self.exchange[chunk.sequence], self.options.roles(chunk.sequence), self.attention.dtype
         if exchange.shares_keys and dtype != paddle.float64:
             dtype = paddle.float32  # the ranks' parts of a key/value head's gradient are summed before they are rounded
-        tiles = []
-        for tile in self._tiles(chunk):
-            tiles.append([self.dq.pop(tile)] if "q" in roles else [])
-            if "k" in roles:  # keys that no query saw have a gradient of zero
-                tiles[-1] += [
-                    grad.pop(tile) if tile in grad else paddle.zeros(x.shapes[tile][0], dtype)
-                    for grad, x in ((self.dk, self.k), (self.dv, self.v))
-                ]
+        sums = {"q": self.dq, "k": self.dk, "v": self.dv}
+        tiles = [[sums[role].pop(tile) for role in roles] for tile in self._tiles(chunk)]
         self._discard_kv(chunk)
         self.before[chunk.sequence].prefetch(chunk.number)
         return exchange.heads_to_tokens(chunk.number, tiles, roles, dtype)
@@ -205,7 +215,3 @@ class FPDT(Stage):
 
     def _tiles(self, chunk: Chunk) -> list[Tile]:
         return tiles_of(self.layouts[chunk.sequence].token_order, chunk)
-
-
-def _zeros_like(x: Tensor) -> Tensor:
-    return paddle.zeros(x.shape, accumulator_dtype(x))

@@ -67,7 +67,7 @@ class SequenceLayout:
         self.local_length = self.pieces[-1].stop
         self._follows_fleet = group is None
         self._order_is_certain = order is not None and mp == 1
-        self._schedules: dict[Any, Schedule] = {}
+        self._schedules: dict[Any, tuple[Schedule, dict[Any, Any]]] = {}
         if mp > 1:
             warn_of_broadcast_inputs()
 
@@ -218,14 +218,14 @@ def sum_by_slot(values: Tensor, slots: np.ndarray, count: int) -> Tensor:
     return paddle.index_add(empty, index, 0, cast(values, paddle.float64).reshape([-1]))[:count]
 
 
-def schedule_of(layouts: Sequence[SequenceLayout], masks: Masks) -> Schedule:
-    """The first layout keeps the latest schedules, so that all the layers that see one batch share one."""
+def schedule_of(layouts: Sequence[SequenceLayout], masks: Masks) -> tuple[Schedule, dict[Any, Any]]:
+    """The schedule, and the kernel's notes on its pairs. The first layout keeps the latest, for all the layers."""
     orders, known = tuple(layout.token_order for layout in layouts), layouts[0]._schedules
     key = orders, *((pair, mask.description) for pair, mask in masks.items())
     if key not in known:
         if len(known) == _KEPT_SCHEDULES:
             del known[next(iter(known))]
-        known[key] = make_schedule(orders, masks)
+        known[key] = make_schedule(orders, masks), {}
     return known[key]
 
 

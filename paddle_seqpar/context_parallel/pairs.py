@@ -1,4 +1,4 @@
-"""What attention computes, and the kernel call for one tile of queries and one of keys."""
+"""What attention computes, and the kernel call for one tile of queries and a span of keys."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from ..kernels import (
 )
 from ..planning.heads import Heads, HeadShare
 from ..planning.masks import Span
-from ..planning.schedule import Masks, Row, Tile
+from ..planning.schedule import Keys, Masks, Row
 from .layout import SequenceLayout
 from .rng import ForwardState
 
@@ -67,8 +67,10 @@ class AttentionOptions:
 class PairAttention:
     """The kernel, with the mask, dropout and bias of each pair of tiles, for this rank's share of the `heads`."""
 
-    def __init__(self, options: AttentionOptions, layouts: Sequence[SequenceLayout], heads: HeadShare) -> None:
-        self._options, self._heads = options, heads
+    def __init__(
+        self, options: AttentionOptions, layouts: Sequence[SequenceLayout], heads: HeadShare, notes: dict[Any, Any]
+    ) -> None:
+        self._options, self._heads, self._notes = options, heads, notes
         self._first_rank = layouts[0].group.ranks[0]  # tells this group's dropout from the others'
         self._own_rows = heads.queries.shifted(-options.heads.queries.start)  # of the bias and the sinks
         self._dbias: Tensor | None = None
@@ -92,7 +94,7 @@ class PairAttention:
             own = np.array(self._heads.own_queries(row.cuts) or [row.queries.span])
             places = np.arange(*row.queries.span)
             is_own = upload((own[:, :1] <= places) & (places < own[:, 1:]))
-            softmax.lse = paddle.where(is_own, self._sinks, softmax.lse)
+            softmax = SoftmaxState(softmax.out, paddle.where(is_own, self._sinks, softmax.lse))
         return softmax
 
     def sinks_backward(self, softmax: SoftmaxState, dout: Tensor) -> None:
@@ -103,11 +105,11 @@ class PairAttention:
             part = -(weights * delta).sum([0, 2])
             self._dsinks = part if self._dsinks is None else self._dsinks + part
 
-    def forward(self, row: Row, keys: Tile, q: Tensor, kv: tuple[Tensor, Tensor], softmax: SoftmaxState) -> None:
+    def forward(self, row: Row, keys: Keys, q: Tensor, kv: tuple[Tensor, Tensor], softmax: SoftmaxState) -> None:
         self._kernel.forward(q, kv, self._chunk_pair(row, keys, q), softmax)
 
     def backward(
-        self, row: Row, keys: Tile, q: Tensor, kv: Any, softmax: SoftmaxState, dout: Tensor, grads: Gradients
+        self, row: Row, keys: Keys, q: Tensor, kv: Any, softmax: SoftmaxState, dout: Tensor, grads: Gradients
     ) -> None:
         chunk_pair = self._chunk_pair(row, keys, q)
         grads.dbias = None if chunk_pair.bias is None else paddle.zeros_like(chunk_pair.bias)
@@ -133,7 +135,7 @@ class PairAttention:
         own = narrow(self._options.sinks.detach(), 0, self._own_rows)
         return cast(own, paddle.float64 if self.dtype == paddle.float64 else paddle.float32).clip(min=-1e30)[:, None]
 
-    def _chunk_pair(self, row: Row, keys: Tile, q: Tensor) -> ChunkPair:
+    def _chunk_pair(self, row: Row, keys: Keys, q: Tensor) -> ChunkPair:
         options, queries, bias = self._options, row.queries, None
         pair = queries.chunk.sequence, keys.chunk.sequence
         if options.bias is not None and pair == next(iter(options.masks)):
@@ -143,7 +145,7 @@ class PairAttention:
         scale = options.head_dim**-0.5 if options.scale is None else options.scale
         heads = self._heads.queries.start, self._heads.group_size
         dropout, own = (options.dropout, int(self._seeds[pair])), self._heads.own_queries(row.cuts)
-        return ChunkPair(options.masks[pair], queries.span, keys.span, scale, *heads, *dropout, bias, own)
+        return ChunkPair(options.masks[pair], queries.span, keys.span, scale, *heads, *dropout, bias, own, self._notes)
 
     def _bias_entries(self, queries: Span, keys: Span) -> Tensor:
         distances = np.arange(keys.start - queries.stop + 1, keys.stop - queries.start)

@@ -146,6 +146,9 @@ class TokenWise:
 
     def backward(self, chunk: int, grads: Sequence[Tensor], *given: Tensor) -> list[Tensor]:
         """Add to the gradients of the inputs and parameters, and return those of the `given` tensors."""
+        for x in self._inputs:
+            if isinstance(x, ChunkedTensor) and x.grad is not None:
+                x.grad.prefetch(chunk)  # what other readers have added
         if self._function is not None:
             if chunk not in self._graphs:
                 with outputs_unread(self._unread):

@@ -6,7 +6,7 @@ Ranks that share a head each keep its keys, attend for some of its queries, and 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from paddle import Tensor
@@ -33,6 +33,7 @@ class KeyValueCache:
         self._heads, self._window, self._kernel_name, self._scale = heads, window, kernel, scale
         self._tiles: list[_Tile] = []
         self._length = 0
+        self._notes: dict[Any, Any] = {}
 
     @property
     def nbytes(self) -> int:
@@ -57,17 +58,33 @@ class KeyValueCache:
         return self._attention(queries, Mask(), np.full(queries.shape[1], self._length), None).reshape(q.shape)
 
     def _attention(self, q: Tensor, mask: Mask, keys_seen: np.ndarray, bias: Tensor | None) -> Tensor:
-        rows, tokens, _, head_dim = q.shape
+        rows, tokens, heads, head_dim = q.shape
         kernel = attention_kernel(q.dtype, head_dim, bias=bias is not None, name=self._kernel_name)
-        scale, state = self._scale or head_dim**-0.5, SoftmaxState.empty(q)
         own = self._heads.own_queries(equal_cuts(Span(0, tokens), keys_seen, self._heads.ranks))
-        for span, *kv in self._tiles:
-            own_bias = None if bias is None else narrow(bias, 1, Span(span.start, span.stop + tokens - 1))
-            first_head, group_size = self._heads.queries.start, self._heads.group_size
-            pair = ChunkPair(mask, Span(0, tokens), span, scale, first_head, group_size, bias=own_bias, own_queries=own)
-            keys, values = (concat([x] * (rows // x.shape[0]), 0) for x in kv)
-            kernel.forward(q, (keys, values), pair, state)
-        return state.out
+
+        def add(state: SoftmaxState, q: Tensor, tiles: list[_Tile]) -> SoftmaxState:
+            copies = q.shape[2] // heads  # of each query head
+            each_own = own and tuple(span for span in own for _ in range(copies))
+            each_bias = bias if bias is None or copies == 1 else bias.repeat_interleave(copies, 0)
+            setting = self._scale or head_dim**-0.5, self._heads.queries.start * copies, self._heads.group_size * copies
+            for span, k, v in tiles:
+                part = None if each_bias is None else narrow(each_bias, 1, Span(span.start, span.stop + tokens - 1))
+                # An earlier tile that a new token sees whole is the same pair at every step, so the kernel may note it.
+                is_seen = span.stop <= mask.query_shift < span.start + (mask.window or np.inf)
+                seen, notes = (Mask(), self._notes) if not mask.causal or (tokens == 1 and is_seen) else (mask, None)
+                pair = ChunkPair(seen, Span(0, tokens), span, *setting, bias=part, own_queries=each_own, notes=notes)
+                kernel.forward(q, (k, v), pair, state)
+            return state
+
+        shared = [tile for tile in self._tiles if tile.k.shape[0] < rows]
+        if not shared:
+            return add(SoftmaxState.empty(q), q, self._tiles).out
+        # The rows read their prompt as more query heads of one row, so that its keys are not copied for each.
+        folded = q.transpose([1, 2, 0, 3]).contiguous().reshape([1, tokens, heads * rows, head_dim])
+        state = add(SoftmaxState.empty(folded), folded, shared)
+        out = state.out.reshape([tokens, heads, rows, -1]).transpose([2, 0, 1, 3]).contiguous()
+        lse = state.lse.reshape([heads, rows, tokens]).transpose([1, 0, 2]).contiguous()
+        return add(SoftmaxState(out, lse), q, self._tiles[len(shared) :]).out
 
     def select(self, rows: Sequence[int]) -> None:
         for n, (span, *kv) in enumerate(self._tiles):

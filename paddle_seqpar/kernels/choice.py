@@ -43,8 +43,9 @@ def attention_kernel(
         _log_once(level, f"Attention runs on the portable kernel, which is several times slower, because {obstacle}")
         return PortableKernel()
     if name == "cuda":
-        kernel = cuda.fastest_kernel(dtype, head_dim, dropout=dropout)
-        _log_once(logging.INFO, f"Attention runs on the cuda kernel (FlashAttention-{kernel.version})")
+        kernel, reason, is_loss = cuda.choose(dtype, head_dim, dropout=dropout)
+        level = logging.WARNING if is_loss else logging.INFO
+        _log_once(level, f"Attention runs on the cuda kernel ({kernel.title}), because {reason}")
         return kernel
     _log_once(logging.INFO, f"Attention runs on the {name} kernel")
     if name == "native":

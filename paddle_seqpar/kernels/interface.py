@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from ..planning.masks import Mask, Runs, Span
-from .device import accumulator_dtype, cast
+from .device import accumulator_dtype, cast, device_kind
 
 KeyValue = tuple[Tensor, Tensor]
 
@@ -35,6 +35,7 @@ class ChunkPair:
     dropout_key: int = 0  # with the batch row, model head and whole-sequence places, it decides each draw
     bias: Tensor | None = None  # float32 [heads, sq + sk - 1]; the pair's query i and key j add entry j - i + sq - 1
     own_queries: tuple[Span, ...] | None = None  # for each head; the others are another rank's, and see nothing here
+    notes: dict[Any, Any] | None = None  # where a kernel may keep what it works out from the mask, for other layers
 
     def runs(self, heads: int) -> Runs:
         """Which of the pair's queries see each of its keys. The runs are contiguous int32, and lie inside the pair."""
@@ -54,23 +55,25 @@ class SoftmaxState:
 
     out: Tensor  # [batch, sq, heads, v's dim], normalised; float32 while it runs, and that or q's dtype in backward
     lse: Tensor  # float32 [batch, heads, sq]
+    is_empty: bool = False  # as `empty` made it, so that a kernel may put its first result in place of a merge
 
     @classmethod
     def empty(cls, q: Tensor, value_dim: int | None = None) -> SoftmaxState:
         (batch, tokens, heads, dim), dtype = q.shape, accumulator_dtype(q)
         out = paddle.zeros([batch, tokens, heads, value_dim or dim], dtype)
-        return cls(out, paddle.full([batch, heads, tokens], float("-inf"), dtype))
+        return cls(out, paddle.full([batch, heads, tokens], float("-inf"), dtype), is_empty=True)
 
     def merge(self, part: SoftmaxState) -> None:
         """Make this the attention over its own keys and those of `part`, whose tensors are used up."""
-        largest = paddle.maximum(self.lse, part.lse)
-        shift = finite_shift(largest)
-        part_weight = (part.lse - shift).exp()
-        total = ((self.lse - shift).exp() + part_weight).clip(min=1.0)  # under 1 only on a row with no keys at all
-        share = (part_weight / total).transpose([0, 2, 1]).unsqueeze(-1)
+        gap = part.lse - finite_shift(self.lse)
+        share = paddle.nn.functional.sigmoid(gap).transpose([0, 2, 1]).unsqueeze(-1)
         out = cast(part.out, self.out.dtype).contiguous()
-        self.out = out.subtract_(self.out).multiply_(share).add_(self.out)
-        self.lse = largest + total.log()
+        if device_kind() == "cuda":  # one pass over the output; a CPU's lerp is slower than these three
+            self.out = paddle.lerp(self.out, out, share)
+        else:
+            self.out = out.subtract_(self.out).multiply_(share).add_(self.out)
+        self.lse = paddle.maximum(self.lse, part.lse) - paddle.nn.functional.log_sigmoid(gap.abs())
+        self.is_empty = False
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -11,20 +13,41 @@ from .device import accumulator_dtype, cast, upload
 from .interface import AttentionKernel, ChunkPair, Gradients, SoftmaxState
 from .portable import PortableKernel
 
-# Both spans cross a flash kernel's tile edge without ending on one.
-_EARLIER, _QUERIES = Span(0, 200), Span(200, 336)
-_BATCH, _HEADS, _KV_HEADS = 2, 4, 2
+# Flash attention runs other code from 1,024 tokens, for whole tiles of 128, and for grouped heads.
+LONG_TOKENS = 1152
 
 
-def verify_kernel(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> float:
+class _Sample(NamedTuple):
+    """Queries that attend to some earlier keys and to their own."""
+
+    earlier: int
+    queries: int
+    batch: int
+    kv_heads: int
+    group_size: int
+
+    @property
+    def length(self) -> int:
+        return self.earlier + self.queries
+
+
+_RAGGED = _Sample(200, 136, 2, 2, 2)  # both spans cross a tile's edge without ending on one
+
+
+def verify_kernel(
+    kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int, group_size: int | None = None
+) -> float:
     """The kernel's largest error against the portable kernel, as a share of the size of the result; inf for a NaN.
 
     It covers the output, log-sum-exp, dq, dk and dv of two merged pairs with grouped heads: causal; with
-    documents, padding and a window too; and with four bounds for each key and head.
-    Compare it with `kernel_tolerance(dtype)`.
+    documents, padding and a window too; and with four bounds for each key and head. With a model's `group_size`,
+    it covers them again as a long job has them. Compare it with `kernel_tolerance(dtype)`.
     """
-    results = (run_sample_pairs(each, dtype, head_dim) for each in (kernel, PortableKernel()))
-    return max(relative_error(got.numpy(), want.numpy()) for got, want in zip(*results))
+    errors = []
+    for sample in [_RAGGED, *([_Sample(LONG_TOKENS, LONG_TOKENS, 1, 1, group_size)] if group_size else [])]:
+        results = (_run_sample(each, dtype, head_dim, sample) for each in (kernel, PortableKernel()))
+        errors += [relative_error(got.numpy(), want.numpy()) for got, want in zip(*results)]
+    return max(errors)
 
 
 def kernel_tolerance(dtype: paddle.dtype | str) -> float:
@@ -33,21 +56,22 @@ def kernel_tolerance(dtype: paddle.dtype | str) -> float:
     return {"bfloat16": 3e-2, "float16": 5e-3}.get(str(dtype).removeprefix("paddle."), 2e-3)
 
 
-def run_sample_pairs(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int) -> list[Tensor]:
+def _run_sample(kernel: AttentionKernel, dtype: paddle.dtype | str, head_dim: int, sample: _Sample) -> list[Tensor]:
     """Everything that the kernel computes for fixed inputs. It draws nothing from Paddle's generator."""
-    rng = np.random.default_rng(0)
+    rng, heads = np.random.default_rng(0), sample.kv_heads * sample.group_size
+    earlier, queries = Span(0, sample.earlier), Span(sample.earlier, sample.length)
 
     def draw(span: Span, heads: int) -> Tensor:
-        return cast(upload(rng.standard_normal((_BATCH, span.size, heads, head_dim), np.float32)), dtype)
+        return cast(upload(rng.standard_normal((sample.batch, span.size, heads, head_dim), np.float32)), dtype)
 
     def zeros_like(x: Tensor) -> Tensor:
         return paddle.zeros(x.shape, accumulator_dtype(x))
 
-    q, dout = draw(_QUERIES, _HEADS), draw(_QUERIES, _HEADS)
-    kvs = {span: (draw(span, _KV_HEADS), draw(span, _KV_HEADS)) for span in (_EARLIER, _QUERIES)}
+    q, dout = draw(queries, heads), draw(queries, heads)
+    kvs = {span: (draw(span, sample.kv_heads), draw(span, sample.kv_heads)) for span in (earlier, queries)}
     results = []
-    for mask in (Mask(causal=True), _packed_mask(), _banded_mask()):
-        pairs = [ChunkPair(mask, _QUERIES, span, head_dim**-0.5, group_size=_HEADS // _KV_HEADS) for span in kvs]
+    for mask in (Mask(causal=True), _packed_mask(sample), _banded_mask(sample)):
+        pairs = [ChunkPair(mask, queries, span, head_dim**-0.5, group_size=sample.group_size) for span in kvs]
         state, dq = SoftmaxState.empty(q), zeros_like(q)
         for pair in pairs:
             kernel.forward(q, kvs[pair.keys], pair, state)
@@ -60,17 +84,20 @@ def run_sample_pairs(kernel: AttentionKernel, dtype: paddle.dtype | str, head_di
     return results
 
 
-def _packed_mask() -> Mask:
+def _packed_mask(sample: _Sample) -> Mask:
     """Some queries see both pairs, some only their own, and some nothing."""
-    ids = np.stack([np.repeat([0, 1, 2, PADDING], [30, 220, 70, 16]), np.repeat([0, 1], [150, 186])])
-    documents = Documents(ids)
-    return Mask(causal=True, window=100, query_documents=documents, key_documents=documents)
+    places = np.arange(sample.length) / sample.length
+    ids = np.stack([np.array([0, 1, 2, PADDING])[np.searchsorted([0.09, 0.74, 0.95], places)], 1 * (places > 0.45)])
+    documents = Documents(ids[: sample.batch])
+    return Mask(causal=True, window=sample.earlier // 2, query_documents=documents, key_documents=documents)
 
 
-def _banded_mask() -> Mask:
+def _banded_mask(sample: _Sample) -> Mask:
     """Each head hides two other bands of queries from each key."""
-    edges = np.arange(_HEADS)[:, None, None] * 7 + np.arange(_QUERIES.stop)[:, None] // 24 + np.array([70, 95, 10, 40])
-    return Mask(row_indices=RowIndices(_QUERIES.start + edges[None], False, _QUERIES.stop))
+    heads, keys = np.arange(sample.kv_heads * sample.group_size), np.arange(sample.length)
+    edges = heads[:, None, None] % 4 * 7 + keys[:, None] * 14 // sample.length + np.array([70, 95, 10, 40])
+    rows = sample.earlier + edges * sample.queries // _RAGGED.queries
+    return Mask(row_indices=RowIndices(rows[None], False, sample.length))
 
 
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 import paddle
 from paddle import Tensor
 
-from ..kernels import add, cast, narrow, resized, write_span
+from ..kernels import add, cast, concat, narrow, resized, write_span
 from ..planning.masks import Span
 from ..planning.order import end_to_end
 from .store import DeviceStore, Store, Ticket
@@ -59,6 +59,12 @@ class ChunkedTensor:
         self._chunks[key] = store.put_reused(chunk) if self._reused else store.put(chunk)
         self.shapes[key] = list(chunk.shape), chunk.dtype
 
+    def put_and_hold(self, key: Hashable, chunk: Tensor) -> None:
+        """`x[key] = chunk`, which also stays on the device until it is first read."""
+        self.put(key, chunk)
+        if isinstance(ticket := self._chunks[key], Ticket):
+            ticket.hold(chunk)
+
     def add(self, key: Hashable, chunk: Tensor) -> None:
         chunk = cast(chunk.detach(), self.shapes[key][1])
         self[key] = add(self.pop(key), chunk) if key in self else chunk
@@ -75,6 +81,16 @@ class ChunkedTensor:
     def pop(self, key: Hashable) -> Tensor:
         """Remove the chunk and give it. A gradient to which nothing was added is zeros."""
         return self._chunks.pop(key).get() if key in self else paddle.zeros(*self.shapes[key])
+
+    def joined(self, keys: Sequence[Hashable], axis: int, pop: bool = False) -> Tensor:
+        """Several chunks as one tensor."""
+        return concat([self.pop(key) if pop else self[key] for key in keys], axis)
+
+    def put_joined(self, keys: Sequence[Hashable], whole: Tensor, axis: int, needed_now: bool = False) -> None:
+        """The reverse of `joined`. The chunks get memory of their own, so that each can be freed or written alone."""
+        sizes = [self.shapes[key][0][axis] for key in keys]
+        for key, chunk in zip(keys, [x.clone() for x in whole.split(sizes, axis)] if len(keys) > 1 else [whole]):
+            self.put(key, chunk, needed_now)
 
     def discard(self, key: Hashable) -> None:
         self._chunks.pop(key, None)

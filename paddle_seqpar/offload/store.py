@@ -42,6 +42,10 @@ class Ticket:
         if self._fetch is None:
             self._fetch = self._live_slot().start_fetch()
 
+    def hold(self, tensor: Tensor) -> None:
+        """Let the next `get` give the tensor that was just put, and not wait for it to leave and come back."""
+        self._fetch = InPlace(packed(tensor)).fetch_now
+
     def get(self) -> Tensor:
         """The tensor, contiguous and outside autograd. It stays stored, so do not write into it."""
         fetch, self._fetch = self._fetch or self._live_slot().fetch_now, None
@@ -94,6 +98,10 @@ class Store(ABC):
             return Ticket(InPlace(packed(tensor)), nbytes, self._on_device)
         return self.put(tensor)
 
+    def keeps_on_device(self, nbytes: float) -> bool:
+        """Whether that many bytes from `put_reused` would all stay on the device."""
+        return nbytes <= self.device_budget
+
     @property
     def nbytes(self) -> int:
         return sum(self._ledger.copy().values())  # a collection may free tickets at any moment
@@ -114,6 +122,9 @@ class Store(ABC):
 
 class DeviceStore(Store):
     """Leaves tensors where they are."""
+
+    def keeps_on_device(self, nbytes: float) -> bool:
+        return True
 
     def _keep(self, tensor: Tensor) -> Slot:
         return InPlace(tensor)

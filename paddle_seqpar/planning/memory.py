@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from .costs import FLOAT32, Run
+from .order import JOINED_BYTES, joined_key_bytes
 
 MIB = 2**20
 # On a CPU, measured: Python, Paddle, Gloo and idle cached blocks. On a GPU, an allowance for CUDA's context and NCCL.
@@ -79,6 +80,10 @@ def _moments(run: Run) -> list[_Moment]:
     attending = run.live_share * (whole * own_kv * FLOAT32 + qkv * config.recompute)
     budgeted = offloads * min(config.offload_device_budget, whole * own_kv * (run.stored + FLOAT32))
 
+    keys_stay = not offloads or (config.recompute and budgeted >= whole * own_kv * (run.stored + FLOAT32))
+    joins = keys_stay and run.device == "cuda" and run.chunks > 2
+    joined = joins * min(JOINED_BYTES, run.live_share * whole * joined_key_bytes(own_kv, 2 * own_q))
+
     # One chunk at work: its graph and the gradients through it, and the exchanges and fetches in flight.
     token_wise = run.piece * (graph * config.recompute + 3 * model.intermediate_size / run.mp * run.computed)
     in_flight = (3 * run.piece * (q + kv) + 4 * chunk * own_q) * run.stored + chunk * (own_q + 2 * own_kv) * FLOAT32
@@ -96,7 +101,7 @@ def _moments(run: Run) -> list[_Moment]:
         in_store, on_device = in_store + layers * stored + source, on_device + layers * pinned + between_stages
         return _Moment(gradients, on_device + in_store * (not offloads), in_store * offloads)
 
-    at_work = token_wise + in_flight + budgeted
+    at_work = token_wise + in_flight + budgeted + joined
     through_all = max(earlier, head + run.layers * layer) if kept else layer
     predicted = run.predicted_share * hidden
     return [

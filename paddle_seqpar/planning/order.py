@@ -12,6 +12,7 @@ import numpy as np
 from .masks import Span
 
 ORDERS = ("interleaved", "contiguous")
+JOINED_BYTES = 2**31  # the working memory of a call that reads several tiles of keys
 
 
 def default_piece_size(device: str) -> int:
@@ -28,6 +29,19 @@ def default_loss_tokens(device: str, vocabulary_columns: int) -> int:
     """Tokens whose logits exist at a time."""
     logits = 2**22 if device == "cpu" else 2**28
     return min(max(logits // vocabulary_columns, 256), default_piece_size(device))
+
+
+def most_joined_tokens(device: str, kv_elements: int, spread_elements: int) -> int:
+    """How many keys one kernel call may read, where they are on the device. A CPU gains nothing from longer calls.
+
+    A key has `kv_elements` in k and v, and `spread_elements` when each query head has its own copy.
+    """
+    return JOINED_BYTES // joined_key_bytes(kv_elements, spread_elements) if device == "cuda" else 0
+
+
+def joined_key_bytes(kv_elements: int, spread_elements: int) -> int:
+    """Backward has a half-precision copy and gradient, three float32 gradients, and a gradient for each query head."""
+    return max(16 * kv_elements + 2 * spread_elements, 1)
 
 
 def round_up(number: int, multiple: int) -> int:

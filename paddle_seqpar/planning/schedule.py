@@ -6,7 +6,7 @@ Attention works on one sequence, or on two: a target and its source, or a video 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice, pairwise
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -30,6 +30,20 @@ class Tile(NamedTuple):
     span: Span
 
 
+class Keys(NamedTuple):
+    """Tiles that lie end to end in one sequence, and that one kernel call reads."""
+
+    tiles: tuple[Tile, ...]
+
+    @property
+    def chunk(self) -> Chunk:
+        return self.tiles[0].chunk
+
+    @property
+    def span(self) -> Span:
+        return Span(self.tiles[0].span.start, self.tiles[-1].span.stop)
+
+
 class Row(NamedTuple):
     """A tile of queries, the tiles of keys of which it sees any, and the pair that runs after its last.
 
@@ -41,12 +55,24 @@ class Row(NamedTuple):
     cuts: tuple[int, ...]
     next_pair: tuple[Tile, ...] = ()
 
-    def with_upcoming(self) -> Iterator[tuple[Tile, tuple[Tile | None, Tile | None]]]:
-        """Each tile of keys, with the (queries, keys) to prefetch meanwhile; None where those are not new."""
-        for keys, upcoming in zip(self.keys, islice(self.keys, 1, None)):
-            yield keys, (None, upcoming)
-        if self.keys:
-            yield self.keys[-1], (self.next_pair[0], self.next_pair[1]) if self.next_pair else (None, None)
+    def with_upcoming(self, most_joined: int = 0) -> Iterator[tuple[Keys, tuple[Tile | None, Tile | None]]]:
+        """The keys of each kernel call, with the (queries, keys) to prefetch meanwhile; None where those are not new.
+
+        Neighbouring tiles share a call, up to `most_joined` tokens. The queries' own chunk stays apart, so that under a
+        causal mask one call needs no mask and the other is a square.
+        """
+        calls: list[list[Tile]] = []
+        for tile in self.keys:
+            if calls and self._follows(calls[-1][-1], tile) and tile.span.stop - calls[-1][0].span.start <= most_joined:
+                calls[-1].append(tile)
+            else:
+                calls.append([tile])
+        last = (self.next_pair[0], self.next_pair[1]) if self.next_pair else (None, None)
+        return zip((Keys(tuple(tiles)) for tiles in calls), [*((None, tiles[0]) for tiles in calls[1:]), last])
+
+    def _follows(self, before: Tile, tile: Tile) -> bool:
+        touch = before.chunk.sequence == tile.chunk.sequence and before.span.stop == tile.span.start
+        return touch and self.queries.chunk not in (before.chunk, tile.chunk)
 
 
 class Turn(NamedTuple):

@@ -98,7 +98,9 @@ def check_kernel(config: Config) -> None:
     dtype = paddle.bfloat16 if config.bf16 else paddle.float16 if config.fp16 else paddle.float32
     needs = {"bias": model.buckets is not None, "dropout": model.attention_dropout > 0}
     kernel = kernels.attention_kernel(dtype, model.head_dim, name=config.kernel, **needs)
-    error, allowed = kernels.verify_kernel(kernel, dtype, model.head_dim), kernels.kernel_tolerance(dtype)
+    heads = -(-model.num_heads // (config.sep_parallel_size * config.tensor_model_parallel_size))  # of one rank
+    error = kernels.verify_kernel(kernel, dtype, model.head_dim, min(model.num_heads // model.num_kv_heads, heads))
+    allowed = kernels.kernel_tolerance(dtype)
     if error > allowed:
         raise UsageError(
             f"the {kernel.name} attention kernel is off by {error:.2g} on this device, where rounding explains at most "

@@ -32,7 +32,9 @@ def test_this_machine_passes():
     assert f"\nRanks: {GPUS or 2}\n" in done.stdout and "\nPaddle: 3." in done.stdout and " 0 failed" in done.stdout
     passed = {row[0] for row in rows(done.stdout) if row[-1] == "ok"}
     assert passed >= {"attention", "RMSNorm", "offload", "training step"}
-    assert ("all-to-all" in passed) == (GPUS != 1)
+    assert ("all-to-all" in passed) == ("shared heads" in passed) == (GPUS != 1)
+    rates = {row[0]: float(row[-1].split()[0]) for row in rows(done.stdout) if "/s" in row[-1]}
+    assert rates.keys() >= {"attention rate", "offload rate"} and min(rates.values()) > 0
 
 
 def test_a_wrong_kernel_is_a_mismatch_and_a_failure(here, monkeypatch, capsys):
@@ -71,3 +73,15 @@ def test_one_bad_rank_fails_the_row(error, monkeypatch, capsys):
     monkeypatch.setattr(check, "run_on_ranks", ranks)
     assert main(["check"]) == 1
     assert capsys.readouterr().out.endswith("0 passed, 1 failed, 0 not run\n")
+
+
+def test_a_rate_is_the_slowest_ranks_and_neither_passes_nor_fails(monkeypatch, capsys):
+    def ranks(function, config, folder):
+        for rank, rate in enumerate([40.0, 12.5, 41.0]):
+            with open(f"{folder}/{rank}.json", "w") as file:
+                json.dump([check.Finding("offload rate", "host", 0.0, None, rate, "{} GB/s")], file)
+
+    monkeypatch.setattr(check, "run_on_ranks", ranks)
+    assert main(["check"]) == 0
+    output = capsys.readouterr().out
+    assert rows(output)[0][-1] == "12.5 GB/s" and output.endswith("0 passed, 0 failed, 0 not run\n")

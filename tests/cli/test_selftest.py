@@ -4,19 +4,24 @@ import pytest
 from paddle import _C_ops
 
 from paddle_seqpar import distributed, kernels
-from paddle_seqpar.cli.selftest import all_probes, attention
+from paddle_seqpar.cli.selftest import all_probes, attention, rates
 from paddle_seqpar.cli.selftest.step import TrainingStep
 from paddle_seqpar.cli.selftest.tokenwise import tokenwise_probes
 from paddle_seqpar.cli.selftest.transfers import collective_probes, offload_probes
 from paddle_seqpar.distributed.nccl import NcclTransport
 from paddle_seqpar.kernels.cuda import flash_ops
-from paddle_seqpar.offload import transfers
+from paddle_seqpar.offload import ChunkedTensor, transfers
 from tests.doubles import pretend_gpu
+from tests.doubles.pretend import FLASH_OPS
 from tests.ranks import on_ranks
 
 
+def is_sound(probe):
+    return probe.measure() >= 0 if probe.report else probe.measure() <= probe.allowed
+
+
 def failures(probes):
-    return [probe.subject for probe in probes if not probe.obstacle and not probe.measure() <= probe.allowed]
+    return [probe.subject for probe in probes if not probe.obstacle and not is_sound(probe)]
 
 
 def first(probes, subject):
@@ -25,14 +30,21 @@ def first(probes, subject):
 
 def test_one_sound_gpu_passes(monkeypatch):
     monkeypatch.setattr(attention, "default_chunk_size", lambda *_: 256)  # the doubles hold all of a block's scores
-    with pytest.MonkeyPatch.context() as patch, pretend_gpu(capability=(9, 0)) as gpu:
+    monkeypatch.setitem(rates._SIZES, "cuda", (64, 64))
+    with pytest.MonkeyPatch.context() as patch, pretend_gpu(capability=(9, 0), name="NVIDIA H200") as gpu:
         patch.setattr(attention, "float_dtypes", lambda: ["float32", "bfloat16"])
-        passed_over = []
+        passed_over, reports = [], []
         for probe in all_probes(1):
             passed_over += [probe.subject] if probe.obstacle else []
+            reports += [probe.report] if probe.report else []
             assert not failures([probe]), probe
-    assert passed_over == ["attention", "all-gather", "reduce-scatter", "all-reduce", "broadcast", "all-to-all"]
-    assert set(gpu.names()) >= {*flash_ops.FlashAttention2.ops, *flash_ops.FlashAttention3.ops, "offload", "reload"}
+    collectives = ["all-gather", "reduce-scatter", "all-reduce", "broadcast", "all-to-all"]
+    assert passed_over == ["attention", *collectives, "shared heads", "all-to-all rate"]
+    assert reports[:2] == [
+        "FlashAttention-3, because this GPU has compute capability 9.0",
+        "{} TFLOP/s, of a peak of 989",
+    ]
+    assert set(gpu.names()) >= {*FLASH_OPS, "offload", "reload"} - set(flash_ops.FlashAttention2.masked_ops)
 
 
 def test_an_older_gpu_says_why_it_has_no_flash_attention_and_is_not_given_bfloat16():
@@ -47,6 +59,14 @@ def test_dropout_that_backward_draws_again_is_noticed():
         seeds, real = iter(range(10**6)), flash_ops._seed_offset
         patch.setattr(flash_ops, "_seed_offset", lambda call: real(call._replace(seed=next(seeds))))
         assert failures(first(attention.kernel_probes(), "dropout replay"))
+
+
+def test_flashmask_that_reads_only_two_of_four_bounds_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        probes, real = first(attention.kernel_probes(), "FlashMask, sinks, v's size"), _C_ops.flashmask_attention
+        assert not failures(probes)
+        patch.setattr(_C_ops, "flashmask_attention", lambda q, k, v, b, *a: real(q, k, v, b[..., :2].contiguous(), *a))
+        assert failures(probes)
 
 
 def test_a_fused_op_with_another_convention_is_noticed():
@@ -67,6 +87,16 @@ def test_a_weight_gradient_that_forgets_earlier_chunks_is_noticed(monkeypatch):
     step, real = TrainingStep("bfloat16"), kernels.add_matmul
     monkeypatch.setattr(kernels, "add_matmul", lambda total, *a, **k: real(total.zero_(), *a, **k))
     assert failures([step.probe("none")])
+
+
+def test_split_weights_that_miss_their_update_are_noticed(monkeypatch):
+    step, real = TrainingStep("bfloat16"), ChunkedTensor.put
+
+    def first_weight_stays(self, key, *rest, **options):
+        return None if key == "weight" and key in self else real(self, key, *rest, **options)
+
+    monkeypatch.setattr(ChunkedTensor, "put", first_weight_stays)
+    assert failures([step.probe("disk", offload_model=True)])
 
 
 @on_ranks(sep=2)

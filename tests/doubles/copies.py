@@ -58,8 +58,10 @@ class Loader:
 class Copy:
     def __init__(self, loader, task, target_id):
         self.loader, self.task, self.target_id, self.index = loader, task, target_id, len(loader.copies)
+        self._computed = loader.gpu.computed
 
     def cuda_wait(self):
+        self.loader.gpu.stalls += self.loader.gpu.computed == self._computed
         with self.loader.lock, self.loader.gpu.doing(f"{self.task.name}_wait"):
             self.task.deliver()
 

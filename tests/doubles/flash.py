@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 
 from ..reference import as_array, as_tensor
-from .gpu import require
+from .gpu import require, require_indexable
 
 _HALF = {paddle.float16: "float16", paddle.bfloat16: "bfloat16"}
 
@@ -75,6 +75,11 @@ class _Block:
         (batch, sq, heads, dim), (_, sk, self.kv_heads, _) = q.shape, k.shape
         require(dim % 8 == 0 and dim <= 256, f"head dimension {dim}")
         require(heads % self.kv_heads == 0, f"{self.kv_heads} key/value heads do not divide {heads}")
+        require_indexable(q, k)
+        if generation == 3 and indices is not None:
+            require(q.dtype == paddle.bfloat16, "FlashMask's third generation is built for bf16 only")
+            require(dim in (64, 128, 256), f"FlashMask's third generation is not built for heads of {dim}")
+        require(generation == 2 or not gpu.deterministic, "FlashAttention-3 adds up in no fixed order")
         self.gpu, self.generation, self.dtype, self.shape = gpu, generation, q.dtype, list(q.shape)
         self.q = self._read("q", q, q.shape)
         self.k, self.v = (

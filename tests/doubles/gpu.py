@@ -39,8 +39,11 @@ class Event(NamedTuple):
 class Gpu:
     def __init__(self, capability):
         self.capability = capability
+        self.deterministic = False  # FLAGS_cudnn_deterministic
         self.events = []
         self.tasks = []
+        self.computed = 0  # calls of matmuls and of the ops that only a GPU has
+        self.stalls = 0  # reloads that were waited for with none of those since they started
         self.violations = []  # raised at the end, as garbage collection would swallow them where they are found
         self._inside = threading.local()
         self._pinned = weakref.WeakValueDictionary()

@@ -1,13 +1,14 @@
 """Puts every double in place."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import paddle
 import pytest
 from paddle import _C_ops
 from paddle.base import core
 
-from paddle_seqpar.kernels import choice, device
+from paddle_seqpar.kernels import choice, device, verify
 from paddle_seqpar.kernels.cuda import support
 
 from . import copies, half, nccl
@@ -36,7 +37,10 @@ def pretend_gpu(capability=(8, 0), without=(), name="Pretended GPU"):
         for ops, names in ((FlashOps(gpu), FLASH_OPS), (FusedOps(), FUSED_OPS)):
             for op in names:
                 patch.setattr(_C_ops, op, _noted(gpu, op, getattr(ops, op), op not in without))
+        patch.setattr(paddle, "get_flags", partial(_get_flags, gpu, paddle.get_flags))
+        patch.setattr(verify, "LONG_TOKENS", 128)  # the doubles hold all of a call's scores
         half.install(patch)
+        patch.setattr(paddle, "matmul", partial(_computing, gpu, paddle.matmul))
         copies.install(patch, gpu)
         nccl.install(patch, gpu)
         _forget_the_device()
@@ -51,9 +55,19 @@ def pretend_gpu(capability=(8, 0), without=(), name="Pretended GPU"):
             _forget_the_device()
 
 
+def _get_flags(gpu, real, name):
+    return {name: gpu.deterministic} if name == "FLAGS_cudnn_deterministic" else real(name)
+
+
+def _computing(gpu, op, *args, **kwargs):
+    gpu.computed += 1
+    return op(*args, **kwargs)
+
+
 def _noted(gpu, name, op, registered):
     def call(*args):  # the real ops take no keywords
         require(registered, f"{name} was called in a build that lacks it")
+        gpu.computed += 1
         with gpu.doing(name):
             return op(*args)
 

@@ -8,8 +8,8 @@ from paddle import _C_ops
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed, kernels
-from paddle_seqpar.context_parallel import rng
-from paddle_seqpar.training import loop
+from paddle_seqpar.context_parallel import fpdt, rng
+from paddle_seqpar.training import loop, startup
 
 from ..context_parallel.cases import Case, check_attention
 from ..ranks import on_ranks
@@ -57,6 +57,29 @@ def test_train_stops_before_step_1_if_flash_attention_reads_its_mask_otherwise(t
             sp.train(config)
         assert not gpu.count("fused_rms_norm_ext") and not list(tmp_path.glob("out/[!.]*"))
         assert sp.train(config).global_step == 1
+
+
+@pytest.mark.slow
+def test_the_check_before_step_1_runs_the_kernels_of_a_long_job_with_the_models_grouped_heads():
+    def wrong_when_long(q, k, *rest):
+        return real(q * (2 if q.shape[1] >= 1024 and q.shape[2] == k.shape[2] else 1), k, *rest)
+
+    long_tokens = kernels.verify.LONG_TOKENS
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        real = _C_ops.flash_attn
+        patch.setattr(kernels.verify, "LONG_TOKENS", long_tokens)
+        patch.setattr(_C_ops, "flash_attn", wrong_when_long)
+        with pytest.raises(sp.UsageError, match="attention kernel is off by"):
+            startup.check_kernel(config_here(bf16=True, model={"num_attention_heads": 2, "num_key_value_heads": 2}))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window", [None, 17])
+def test_calls_that_read_several_tiles_of_keys_match_the_dense_reference(causal, window):
+    case = Case(length=37, chunk=6, dtype="bfloat16", causal=causal, window=window, kernel="cuda")
+    with pretend_gpu(capability=(9, 0)), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fpdt, "most_joined_tokens", lambda *_: 18)
+        check_attention(case, distributed.solo_group())
 
 
 def test_a_float32_case_of_the_suite_also_reaches_flash_attention():

@@ -1,7 +1,6 @@
 """Collectives, attention and training on real ranks, each with a pretended GPU."""
 
 from dataclasses import replace
-from itertools import pairwise
 
 import paddle
 import pytest
@@ -37,7 +36,7 @@ def check_drawn_cases(seeds):
                 draw_case(seed),
                 dtype=("float16", "bfloat16")[seed % 2],
                 dim=(3, 64, 8, 3, 64)[seed % 5],  # 64 gets FlashAttention-3
-                offload=("host", "disk", "host")[seed % 3],
+                offload=("host", "disk", None)[seed % 3],  # with none, a call reads several tiles of keys
                 spread=0.0,  # scores of 100 would magnify the rounding of half precision
             )
             check_attention(replace(case, kernel=None if case.bias else "cuda"))
@@ -102,7 +101,7 @@ def test_the_host_never_waits_inside_the_chunk_loop(options):
 
 
 @on_ranks(sep=2)
-def test_the_next_exchange_and_fetch_start_before_each_block():
+def test_the_next_exchange_starts_before_each_block():
     chunks = 4
     forward, backward = trace_attention(chunks)
     # No chunk follows the last: it has `chunks` blocks in forward, and 1 in backward, which runs from the end.
@@ -110,9 +109,6 @@ def test_the_next_exchange_and_fetch_start_before_each_block():
         histories = names_before_each(call, events)
         for before in histories[:-in_last_chunk]:
             assert before.count("all_to_all") > before.count("all_to_all_wait")
-        for before, later in pairwise(histories):
-            assert before.count("reload") >= before.count("reload_wait") + 2, "k and v of the next block"
-            assert later.count("reload_wait") >= before.count("reload_wait") + 2
 
 
 def two_steps(**keys):

@@ -1,11 +1,16 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
+from paddle import _C_ops
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.generation import cache
 from paddle_seqpar.generation.decoder import DecoderStepper
+from paddle_seqpar.kernels.cuda import attention as cuda_attention
+from paddle_seqpar.planning.heads import Heads
 from tests import plain
 from tests.doubles import pretend_gpu
 from tests.models.test_decoder import MODELS, build
@@ -59,6 +64,20 @@ def test_cached_steps_on_a_pretended_gpu():
         model = build("mistral", bf16=True, kernel="cuda")
         found = DecoderStepper(model).logits(IDS[:1])
     np.testing.assert_allclose(found, plain_logits(model, IDS[:1])[:, -1], atol=0.15)
+
+
+def test_beams_read_their_prompt_without_a_copy_and_its_mask_is_worked_out_once():
+    x = paddle.ones([1, 300, 2, 8], "bfloat16")
+    step, kept = paddle.ones([4, 1, 2, 8], "bfloat16"), cache.KeyValueCache(Heads.of(2, 2).share(1)[0])
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        kept.attend(x, x, x)
+        kept.select([0] * 4)
+        patch.setattr(_C_ops, "flash_attn", flash := mock.Mock(wraps=_C_ops.flash_attn))
+        patch.setattr(cuda_attention, "_maskings", maskings := mock.Mock(wraps=cuda_attention._maskings))
+        for _ in range(3):
+            assert (kept.attend(step, step, step).numpy() == 1).all()
+    assert [call.args[1].data_ptr() for call in flash.call_args_list[::2]] == [x.data_ptr()] * 3
+    assert maskings.call_count == 1 + 3
 
 
 @on_ranks(sep=2)

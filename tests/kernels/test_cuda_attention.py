@@ -11,8 +11,10 @@ from paddle import _C_ops
 from paddle_seqpar import kernels
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.kernels.cuda import CudaKernel, support
+from paddle_seqpar.kernels.cuda import attention as cuda_attention
 from paddle_seqpar.planning.masks import Mask, RowIndices, Span
 
+from ..doubles import gpu as doubles_gpu
 from ..doubles import pretend_gpu
 from ..doubles.pretend import FLASH_OPS
 from ..reference import as_tensor
@@ -22,12 +24,16 @@ AMPERE, HOPPER = (8, 0), (9, 0)
 BF16 = paddle.bfloat16
 
 
+def kernel_of(version, dtype):
+    return CudaKernel(version, 2 if dtype == "float16" else version)
+
+
 @pytest.mark.parametrize("version", [2, 3])
 @pytest.mark.parametrize("seed", range(40))
 def test_drawn_problems(version, seed):
     problem = draw_problem(seed, dtype=("float16", "float16", "bfloat16")[seed % 3], bias=False, dropout=0.0)
     with pretend_gpu(HOPPER):
-        check_kernel(CudaKernel(version), problem)
+        check_kernel(kernel_of(version, problem.dtype), problem)
 
 
 @pytest.mark.parametrize("version", [2, 3])
@@ -107,24 +113,44 @@ def attend_and_differentiate(kernel, x, block):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "head_dim", "dropout", "version"),
+    ("gpu", "work", "versions", "reason"),
     [
-        ({"capability": AMPERE}, 128, False, 2),  # an 8B Llama
-        ({"capability": HOPPER}, 128, False, 3),
-        ({"capability": HOPPER}, 128, True, 2),
-        ({"capability": HOPPER}, 20, False, 2),
-        ({"capability": HOPPER, "without": ["flashmask_attention_v2_grad"]}, 64, False, 2),
-        ({"capability": (10, 0)}, 64, False, 2),
+        ({"capability": AMPERE}, {}, (2, 2), "this GPU has 8.0"),
+        ({"capability": (10, 0)}, {}, (2, 2), "this GPU has 10.0"),
+        ({}, {}, (3, 3), "compute capability 9.0"),
+        *(({}, {"head_dim": head_dim}, (3, 3), "compute capability 9.0") for head_dim in (20, 80, 96, 192)),
+        ({}, {"dropout": True}, (2, 2), "has no dropout"),
+        ({}, {"dtype": paddle.float16}, (3, 2), "masks only in bf16"),
+        ({"without": ["flashmask_attention_v2_grad"]}, {}, (3, 2), "no flashmask_attention_v2_grad kernel"),
+        ({"without": ["flash_attn_v3"]}, {}, (2, 2), "no flash_attn_v3 kernel"),
     ],
 )
-def test_half_precision_gets_flash_attention(gpu, head_dim, dropout, version, caplog):
-    with pretend_gpu(**gpu) as pretended, caplog.at_level(logging.INFO, "paddle_seqpar"):
-        kernel = kernels.attention_kernel(BF16, head_dim, dropout=dropout)
+def test_half_precision_gets_flash_attention_and_the_log_says_which_and_why(gpu, work, versions, reason, caplog):
+    work = {"dtype": BF16, "head_dim": 128, **work}
+    with pretend_gpu(**{"capability": HOPPER, **gpu}) as pretended, caplog.at_level(logging.INFO, "paddle_seqpar"):
+        kernel = kernels.attention_kernel(**work)
         trial_calls = pretended.count(*FLASH_OPS)
-        kernels.attention_kernel(BF16, head_dim, dropout=dropout)
-    assert (kernel.name, kernel.version) == ("cuda", version)
+        kernels.attention_kernel(**work)
+    assert (kernel.name, kernel.version, kernel.masked_version) == ("cuda", *versions)
     assert pretended.count(*FLASH_OPS) == trial_calls
-    assert caplog.messages == [f"Attention runs on the cuda kernel (FlashAttention-{version})"]
+    (record,) = caplog.records
+    assert f"cuda kernel (FlashAttention-{versions[0]}" in record.message and reason in record.message
+    assert (record.levelno == logging.WARNING) == ("without" in gpu)
+
+
+def test_a_deterministic_run_leaves_the_third_generation():
+    with pretend_gpu(HOPPER) as gpu:
+        assert kernels.attention_kernel(BF16, 64).version == 3
+        gpu.deterministic = True
+        check_kernel(kernels.attention_kernel(BF16, 64), Problem(dtype="bfloat16", window=20))
+
+
+def test_a_chunk_too_large_for_32_bit_indices_is_refused(monkeypatch):
+    for module in (doubles_gpu, cuda_attention):
+        monkeypatch.setattr(module, "MOST_INDEXED", 2 * 16 * 4 * 16 - 1)
+    x, pair = paddle.ones([2, 16, 4, 16], BF16), Run(Problem(group_size=1)).block(Span(0, 16), Span(0, 16))
+    with pretend_gpu(), pytest.raises(UsageError, match=r"has 2,048 elements .* smaller chunk_size"):
+        attend_and_differentiate(CudaKernel(2), x, pair)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +196,7 @@ def test_the_third_generation_can_be_ruled_out(monkeypatch):
             kernels.attention_kernel(BF16, 64)
 
 
-@pytest.mark.parametrize(("version", "dtype"), [(2, "bfloat16"), (3, "float16")])
+@pytest.mark.parametrize(("version", "dtype"), [(2, "bfloat16"), (3, "float16"), (3, "bfloat16")])
 def test_verify_kernel_passes_flash_attention(version, dtype):
     with pretend_gpu(HOPPER):
-        assert 0 < kernels.verify_kernel(CudaKernel(version), dtype, 24) < kernels.kernel_tolerance(dtype) / 2
+        assert 0 < kernels.verify_kernel(kernel_of(version, dtype), dtype, 24) < kernels.kernel_tolerance(dtype) / 2

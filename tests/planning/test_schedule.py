@@ -97,8 +97,17 @@ def test_look_ahead_names_each_chunk_once_and_in_time(problem):
                 fetched, sent, finished = [*fetched, *turn.fetch], [*sent, *turn.send], [*finished, *turn.finish]
                 assert (fetched, sent) == (chunks[: done + 2], chunks[: done + 1])
                 assert finished == (chunks if done == len(turns) else chunks[: done - 1])
-        pairs = [(keys, ahead) for step in steps for row in step.rows for keys, (_, ahead) in row.with_upcoming()]
+        pairs = [
+            (*keys.tiles, ahead) for step in steps for row in step.rows for keys, (_, ahead) in row.with_upcoming()
+        ]
         assert [ahead for _, ahead in pairs] == [*(keys for keys, _ in pairs), None][1:]
+
+
+def test_neighbouring_keys_share_a_call_up_to_a_limit_but_the_queries_own_chunk_does_not():
+    row = make_schedule([TokenOrder(75, 10)], {(0, 0): Mask()}).forward[4].rows[0]
+    assert [keys.span for keys, _ in row.with_upcoming(30)] == [(0, 30), (30, 40), (40, 50), (50, 75)]
+    gapped = row._replace(keys=row.keys[:1] + row.keys[2:4])
+    assert [keys.span for keys, _ in gapped.with_upcoming(99)] == [(0, 10), (20, 40)]
 
 
 def test_a_window_frees_chunks_as_it_passes():

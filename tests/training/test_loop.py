@@ -290,6 +290,7 @@ def test_on_a_gpu_a_wrong_kernel_stops_the_run_before_it_starts(corpus, tmp_path
 
     on_gpu = mock.Mock(wraps=kernels, device_kind=lambda: "cuda")
     monkeypatch.setattr(startup, "kernels", on_gpu)
+    monkeypatch.setattr(kernels.verify, "LONG_TOKENS", 128)
     run_training(tmp_path / "right", corpus | {"max_steps": 1})
     on_gpu.verify_kernel.assert_called_once()
     on_gpu.attention_kernel.return_value = WrongScale()

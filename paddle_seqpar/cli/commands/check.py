@@ -22,7 +22,7 @@ NEEDS_CONFIG = False
 _CPU_RANKS = 2
 _SETTINGS = (
     *(f"PADDLE_SEQPAR_{name}" for name in ("KERNEL", "FLASH_VERSION", "ISA")),
-    *("FLAGS_flash_attn_version", "NVIDIA_TF32_OVERRIDE", "CUDA_VISIBLE_DEVICES"),
+    *("FLAGS_flash_attn_version", "FLAGS_cudnn_deterministic", "NVIDIA_TF32_OVERRIDE", "CUDA_VISIBLE_DEVICES"),
 )
 _HEADING = ("check", "setting", "error", "allowed", "result")
 
@@ -33,10 +33,11 @@ class Finding(NamedTuple):
     allowed: float
     obstacle: str | None
     error: float | None  # None until it has been measured
+    report: str | None = None  # then `error` is a figure to show in this text, and cannot fail
 
     @property
     def failed(self) -> bool:
-        return not self.obstacle and not (self.error is not None and self.error <= self.allowed)
+        return not self.obstacle and (self.error is None or not (self.report or self.error <= self.allowed))
 
     @property
     def cells(self) -> tuple[str, ...]:
@@ -44,6 +45,8 @@ class Finding(NamedTuple):
             return self.subject, self.setting, "", "", f"not run: {self.obstacle}"
         if self.error is None:
             return self.subject, self.setting, "", "", "DID NOT FINISH"
+        if self.report:
+            return self.subject, self.setting, "", "", self.report.replace("{}", f"{self.error:.3g}")
         return (
             self.subject,
             self.setting,
@@ -72,7 +75,8 @@ def run(config: Config, options: Namespace) -> int:
             findings = _worst_of_ranks(Path(folder))
             print_result(_table([finding.cells for finding in findings]))
     failed, passed_over = sum(each.failed for each in findings), sum(bool(each.obstacle) for each in findings)
-    print_result(f"\n{len(findings) - failed - passed_over} passed, {failed} failed, {passed_over} not run")
+    passed = sum(not (each.failed or each.obstacle or each.report) for each in findings)
+    print_result(f"\n{passed} passed, {failed} failed, {passed_over} not run")
     return int(failed > 0)
 
 
@@ -89,7 +93,7 @@ def check_on_rank(config: Config, folder: str) -> None:
         partial.replace(partial.with_suffix(".json"))
 
     for probe in all_probes(config.world_size):
-        findings.append(Finding(probe.subject, probe.setting, probe.allowed, probe.obstacle, None))
+        findings.append(Finding(probe.subject, probe.setting, probe.allowed, probe.obstacle, None, probe.report))
         save()
         if not probe.obstacle:
             findings[-1] = findings[-1]._replace(error=probe.measure())
@@ -98,11 +102,12 @@ def check_on_rank(config: Config, folder: str) -> None:
 
 def _worst_of_ranks(folder: Path) -> list[Finding]:
     """Ranks on unlike GPUs may choose unlike kernels, and each of those gets a row."""
-    rows: dict[tuple[str, str], list[Finding]] = {}
+    rows: dict[tuple[str, str, str | None], list[Finding]] = {}
     for path in sorted(folder.glob("*.json")):
         for finding in (Finding(*fields) for fields in json.loads(path.read_text())):
-            rows.setdefault((finding.subject, finding.setting), []).append(finding)
-    return [max(row, key=lambda finding: (finding.failed, finding.error or 0.0)) for row in rows.values()]
+            rows.setdefault((finding.subject, finding.setting, finding.report), []).append(finding)
+    # The worst error is the largest, and the worst rate the smallest.
+    return [max(row, key=lambda x: (x.failed, (x.error or 0.0) * (-1 if x.report else 1))) for row in rows.values()]
 
 
 def _table(rows: list[tuple[str, ...]]) -> str:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ... import distributed, kernels
-from .attention import kernel_probes, shared_attention_probe
+from .attention import kernel_probes, shared_attention_probes
 from .probe import Probe, float_dtypes
+from .rates import rate_probes
 from .step import TrainingStep
 from .tokenwise import tokenwise_probes
 from .transfers import collective_probes, offload_probes
@@ -30,6 +31,10 @@ def all_probes(ranks: int) -> Iterator[Probe]:
     steps = [TrainingStep(dtype) for dtype in float_dtypes()[:2]]
     distributed.init_fleet(*_degrees(ranks), timeout=_TIMEOUT_SECONDS)
     yield from collective_probes()
-    yield shared_attention_probe("disk")
+    yield from shared_attention_probes("disk")
+    offload = "disk" if kernels.device_kind() == "cpu" else "host"
     for step in steps:
-        yield step.probe("disk" if kernels.device_kind() == "cpu" else "host")
+        yield step.probe(offload)
+    for state in ({"sharding": "stage2"}, {"sharding": "stage3"}, {"offload_model": True}):
+        yield steps[-1].probe(offload, **state)
+    yield from rate_probes()

@@ -12,14 +12,14 @@ from ... import distributed, kernels
 from ...context_parallel.attention import fpdt_attention
 from ...context_parallel.layout import SequenceLayout
 from ...planning.order import default_chunk_size
-from .probe import Probe, draw_leaves, float_dtypes, on_host, worst_error
+from .probe import Probe, draw_leaves, float_dtypes, on_device, on_host, worst_error
 
 # Neither is a multiple of a flash kernel's tile, and the last chunk is short.
 _LENGTH, _CHUNK = 331, 144
 _HEADS, _KV_HEADS = 6, 2
 _WINDOW, _DOCUMENT = 100, 256
 _HEAD_DIM = 128
-_SECOND_GENERATION_HEAD_DIM = 80  # FlashAttention-3 does not take it
+_ODD_HEAD_DIM = 80  # flash attention has no kernel of just this size
 _NODE_GPUS = 8
 
 
@@ -31,30 +31,37 @@ def kernel_probes() -> Iterator[Probe]:
             yield Probe("attention", name, float, 0.0, obstacle)
             continue
         for dtype in dtypes:
-            for head_dim in (_HEAD_DIM, _SECOND_GENERATION_HEAD_DIM)[: 1 + (name == "cuda")]:
-                setting = f"{_kernel_title(name, dtype, head_dim)}, {dtype}, heads of {head_dim}"
+            if name == "cuda":
+                kernel, reason, _ = kernels.cuda.choose(getattr(paddle, dtype), _HEAD_DIM, dropout=False)
+                yield Probe("kernel", f"cuda, {dtype}", float, 0.0, report=f"{kernel.title}, because {reason}")
+            for head_dim in (_HEAD_DIM, _ODD_HEAD_DIM)[: 1 + (name == "cuda")]:
+                setting = f"{name}, {dtype}, heads of {head_dim}"
                 measure = partial(_masks_error, distributed.solo_group(), dtype, head_dim, kernel=name)
                 yield Probe("attention", setting, measure, kernels.kernel_tolerance(dtype))
     dtype = float_dtypes()[1]
     allowed = kernels.kernel_tolerance(dtype)
     tokens = default_chunk_size(kernels.device_kind(), _NODE_GPUS) + _DOCUMENT // 2
-    title = _kernel_title(None, dtype, _HEAD_DIM)
+    title = kernel_title(dtype)
+    measure = partial(_variants_error, distributed.solo_group(), dtype)
+    yield Probe("FlashMask, sinks, v's size", f"{title}, {dtype}", measure, allowed)
     yield Probe(f"a chunk of {tokens:,}", f"{title}, {dtype}", partial(_long_chunk_error, tokens, dtype), allowed)
-    title = _kernel_title(None, dtype, _HEAD_DIM, dropout=True)
+    title = kernel_title(dtype, dropout=True)
     yield Probe("dropout replay", f"{title}, {dtype}", partial(_replay_error, dtype), allowed)
 
 
-def shared_attention_probe(offload: str) -> Probe:
+def shared_attention_probes(offload: str) -> Iterator[Probe]:
     """Over fleet's sep ranks."""
     group, dtype = distributed.sep_group(), float_dtypes()[1]
     measure = partial(_masks_error, group, dtype, _HEAD_DIM, offload=offload)
-    return Probe(
-        "attention", f"sep {group.nranks}, {offload} offload, {dtype}", measure, kernels.kernel_tolerance(dtype)
-    )
+    allowed = kernels.kernel_tolerance(dtype)
+    yield Probe("attention", f"sep {group.nranks}, {offload} offload, {dtype}", measure, allowed)
+    alone = "there is one rank" if group.nranks == 1 else None
+    yield Probe("shared heads", f"sep {group.nranks}, {dtype}", partial(_variants_error, group, dtype), allowed, alone)
 
 
-def _kernel_title(name: str | None, dtype: str, head_dim: int, dropout: bool = False) -> str:
-    kernel = kernels.attention_kernel(getattr(paddle, dtype), head_dim, dropout=dropout, name=name)
+def kernel_title(dtype: str, dropout: bool = False) -> str:
+    """Of the kernel that training would choose."""
+    kernel = kernels.attention_kernel(getattr(paddle, dtype), _HEAD_DIM, dropout=dropout)
     return f"cuda (FlashAttention-{kernel.version})" if isinstance(kernel, kernels.cuda.CudaKernel) else kernel.name
 
 
@@ -74,6 +81,24 @@ def _masks_error(group: distributed.Group, dtype: str, head_dim: int, **options:
         wanted = _dense_attention(visible, *map(on_host, (q, k, v, dout)))
         errors.append(worst_error([out, q.grad, k.grad, v.grad], wanted))
     return max(errors)
+
+
+def _variants_error(group: distributed.Group, dtype: str) -> float:
+    """Four bounds for each key, sinks, a narrower v, and one head more than there are ranks, so that they share."""
+    heads, places = group.nranks + 1, np.arange(_LENGTH)
+    bounds = places[:, None] // 3 + np.array([170, 215, 20, 90])
+    hidden = [(bounds[:, n] <= places[:, None]) & (places[:, None] < bounds[:, n + 1]) for n in (0, 2)]
+    sizes = (heads, _HEAD_DIM), (1, _HEAD_DIM), (1, _ODD_HEAD_DIM), (heads, _ODD_HEAD_DIM)
+    q, k, v, dout = draw_leaves([(1, _LENGTH, *size) for size in sizes], dtype)
+    sinks, layout = (
+        on_device(np.linspace(3, 6, heads), "float32").requires_grad_(),
+        SequenceLayout(_LENGTH, _CHUNK, group),
+    )
+    options = {"causal": False, "startend_row_indices": bounds[None, None], "sinks": sinks}
+    out = layout.gather(fpdt_attention(*map(layout.shard, (q, k, v)), layout=layout, **options))  # type: ignore[misc, arg-type]
+    out.backward(dout.detach())
+    wanted = _dense_attention(~(hidden[0] | hidden[1])[None], *map(on_host, (q, k, v, dout)), sinks=on_host(sinks))
+    return worst_error([out, q.grad, k.grad, v.grad, distributed.all_reduce(sinks.grad, group)], wanted)
 
 
 def _long_chunk_error(tokens: int, dtype: str) -> float:
@@ -99,14 +124,18 @@ def _replay_error(dtype: str) -> float:
     return kernels.relative_error(np.sum(on_host(v.grad) * on_host(v))[None], np.sum(on_host(out) ** 2)[None])
 
 
-def _dense_attention(visible: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
-    """The output, dq, dk and dv from q, k, v and dout, where `visible` is `[batch or 1, queries, keys]`."""
+def _dense_attention(visible: np.ndarray, *operands: np.ndarray, sinks: np.ndarray | None = None) -> list[np.ndarray]:
+    """From q, k, v and dout: the output, dq, dk, dv and dsinks. `visible` is `[batch or 1, queries, keys]`."""
     batch, tokens, kv_heads, dim = operands[1].shape
     # [batch, key/value head, query head within its group, token, dim]
-    q, k, v, dout = (x.reshape(batch, tokens, kv_heads, -1, dim).transpose(0, 2, 3, 1, 4) for x in operands)
+    q, k, v, dout = (x.reshape(batch, tokens, kv_heads, -1, x.shape[3]).transpose(0, 2, 3, 1, 4) for x in operands)
     weights = np.exp(q @ k.swapaxes(3, 4) / dim**0.5) * visible[:, None, None]  # scores are small enough not to shift
-    weights /= weights.sum(4, keepdims=True).clip(min=1e-300)
+    sunk = 0.0 if sinks is None else np.exp(sinks).reshape(kv_heads, -1, 1, 1)
+    total = (weights.sum(4, keepdims=True) + sunk).clip(min=1e-300)
+    weights /= total
     out = weights @ v
-    dscores = weights * (dout @ v.swapaxes(3, 4) - (dout * out).sum(4, keepdims=True)) / dim**0.5
+    delta = (dout * out).sum(4, keepdims=True)
+    dscores = weights * (dout @ v.swapaxes(3, 4) - delta) / dim**0.5
     dk, dv = ((a.swapaxes(3, 4) @ b).sum(2, keepdims=True) for a, b in ((dscores, q), (weights, dout)))
-    return [x.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1, dim) for x in (out, dscores @ k, dk, dv)]
+    results = [x.transpose(0, 3, 1, 2, 4).reshape(batch, tokens, -1, x.shape[4]) for x in (out, dscores @ k, dk, dv)]
+    return results if sinks is None else [*results, -(sunk / total * delta).sum((0, 3, 4)).ravel()]

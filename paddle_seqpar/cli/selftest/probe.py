@@ -13,13 +13,17 @@ from ... import kernels
 
 
 class Probe(NamedTuple):
-    """`measure()` gives an error, which rounding explains up to `allowed`. With an `obstacle` it cannot run here."""
+    """`measure()` gives an error, which rounding explains up to `allowed`. With an `obstacle` it cannot run here.
+
+    One with a `report` is not a comparison: that is its text, in which `{}` stands for what `measure()` gives.
+    """
 
     subject: str
     setting: str
     measure: Callable[[], float]
     allowed: float
     obstacle: str | None = None
+    report: str | None = None
 
 
 def float_dtypes() -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ... import distributed
+from ...distributed.param_group import ParamGroup
 from ...models import build_model, placement
 from ...training.engine import Engine
 from .probe import Probe, on_host
@@ -42,15 +43,18 @@ class TrainingStep:
         self._dtype = dtype
         self._numbers, self._updates = self._run(chunk_size=_LENGTH, kernel="portable")[:2]
 
-    def probe(self, offload: str) -> Probe:
+    def probe(self, offload: str, **state: Any) -> Probe:
+        """`state` has the keys that say where the weights and gradients are kept."""
         setting = (
             f"sep {distributed.sep_group().nranks}, mp {distributed.mp_group().nranks}, recompute, {offload} offload"
         )
-        return Probe("training step", f"{setting}, {self._dtype}", partial(self._error, offload), _ALLOWED[self._dtype])
+        names = [name if value is True else value for name, value in state.items()]
+        measure = partial(self._error, offload=offload, **state)
+        return Probe("training step", ", ".join([setting, *names, self._dtype]), measure, _ALLOWED[self._dtype])
 
-    def _error(self, offload: str) -> float:
+    def _error(self, **keys: Any) -> float:
         """Of the loss, the gradient's norm and the change in this rank's weights."""
-        numbers, updates, parts = self._run(chunk_size=64, recompute=True, offload=offload)
+        numbers, updates, parts = self._run(chunk_size=64, recompute=True, **keys)
         got = np.concatenate([update.ravel() for update in updates])
         wanted = np.concatenate([update[part].ravel() for update, part in zip(self._updates, parts, strict=True)])
         errors = [*np.abs(numbers / self._numbers - 1), np.linalg.norm(got - wanted) / np.linalg.norm(wanted)]
@@ -59,9 +63,16 @@ class TrainingStep:
     def _run(self, **keys: Any) -> tuple[np.ndarray, list[np.ndarray], list[tuple[slice, ...]]]:
         config = _CONFIG | keys | {"bf16": self._dtype == "bfloat16", "fp16": self._dtype == "float16"}
         model = build_model(config)
-        before = [on_host(parameter) for parameter in model.parameters()]
+        before = _weights(model)
         ids = np.random.default_rng(0).integers(0, _VOCABULARY, (2, _LENGTH))
         documents = np.stack([np.zeros(_LENGTH, int), np.repeat([0, 1, -1], [41, 100, _LENGTH - 141])])
-        result = Engine(model, config).train_step({"input_ids": ids, "document_ids": documents})
-        updates = [on_host(parameter) - old for parameter, old in zip(model.parameters(), before)]
+        # Split weights are fetched ahead only from the second micro-batch on.
+        rows = [slice(0, 1), slice(1, 2)] if keys.keys() & {"sharding", "offload_model"} else [slice(None)]
+        result = Engine(model, config).train_step([{"input_ids": ids[n], "document_ids": documents[n]} for n in rows])
+        updates = [new - old for new, old in zip(_weights(model), before)]
         return np.array([result.loss, result.grad_norm]), updates, [placement(p).slices for p in model.parameters()]
+
+
+def _weights(model: Any) -> list[np.ndarray]:
+    with ParamGroup([model]).fetched():
+        return [on_host(parameter) for parameter in model.parameters()]

@@ -1,6 +1,8 @@
-"""Turns a pair of chunks into one flash-attention call, and merges the result in float32."""
+"""Turns a pair of spans into one flash-attention call, and merges the result in float32."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 import paddle
@@ -11,15 +13,19 @@ from ...errors import UsageError
 from ...planning.masks import Runs
 from ...planning.seeds import derive_seed
 from ..copies import pad_to
-from ..device import ALIGNMENT_BYTES, cast, upload
+from ..device import ALIGNMENT_BYTES, MOST_INDEXED, cast, precise, upload
 from ..interface import ChunkPair, Gradients, HeadGroups, KeyValue, SoftmaxState
 from .flash_ops import GENERATIONS, Call
 
 HEAD_DIM_MULTIPLE = 8
+_MASKED_THIRD_HEAD_DIMS = (64, 128, 256)  # the only ones for which Paddle builds FlashMask's third generation
+_MOST_NOTED_BYTES = 2**28  # of one schedule's bounds; a mask that cuts every pair has more
+
+_Masking = tuple[bool, Tensor | None]  # a call's `causal` and `bounds`
 
 
 class CudaKernel:
-    """FlashAttention-2 or -3, by `version`, on float16 or bfloat16.
+    """FlashAttention-2 or -3, by `version`, on float16 or bfloat16. Pairs that need FlashMask take `masked_version`.
 
     Dropout is drawn by the op, from a seed that the pair's key and place fix. So backward and recompute replay it,
     but the draws change with the chunk size and the head split.
@@ -27,17 +33,24 @@ class CudaKernel:
 
     name = "cuda"
 
-    def __init__(self, version: int) -> None:
-        self.version = version
-        self._flash = GENERATIONS[version]
+    def __init__(self, version: int, masked_version: int | None = None) -> None:
+        self.version, self.masked_version = version, masked_version or version
+
+    @property
+    def title(self) -> str:
+        masked = f", and -{self.masked_version} for masked pairs" if self.masked_version != self.version else ""
+        return f"FlashAttention-{self.version}{masked}"
 
     def forward(self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState) -> None:
         with without_amp():
             for call in self._calls(q, kv, pair, HeadGroups(pair, q.shape[2])):
-                out, lse = self._flash.forward(call)
+                out, lse = GENERATIONS[self._version_for(call.bounds)].forward(call)
                 if call.bounds is not None:
                     lse = _where_empty(lse, float("-inf"))
-                state.merge(SoftmaxState(_unpadded(out, kv[1]), lse))
+                if state.is_empty:
+                    state.out, state.lse, state.is_empty = precise(_unpadded(out, kv[1])), lse, False
+                else:
+                    state.merge(SoftmaxState(_unpadded(out, kv[1]), lse))
 
     def backward(
         self, q: Tensor, kv: KeyValue, pair: ChunkPair, state: SoftmaxState, dout: Tensor, grads: Gradients
@@ -48,10 +61,13 @@ class CudaKernel:
                 # An empty row's scores are all -inf, so any finite log-sum-exp gives it probabilities of 0.
                 lse = state.lse if call.bounds is None else _where_empty(state.lse, 0.0)
                 out, padded_dout = (_padded(x, call.q.shape[-1]) for x in (cast(state.out, q.dtype), dout))
-                dq, dk, dv = self._flash.backward(call, out, lse, padded_dout)
+                dq, dk, dv = GENERATIONS[self._version_for(call.bounds)].backward(call, out, lse, padded_dout)
                 grads.dq.add_(_unpadded(dq, q))
                 grads.dk.add_(groups.collect(_unpadded(dk, q)))
                 grads.dv.add_(groups.collect(_unpadded(dv, kv[1])))
+
+    def _version_for(self, bounds: Tensor | None) -> int:
+        return self.version if bounds is None else self.masked_version
 
     def _calls(self, q: Tensor, kv: KeyValue, pair: ChunkPair, groups: HeadGroups) -> list[Call]:
         """None if the mask hides the whole pair, and one unless it hides more than two ranges from a key."""
@@ -60,25 +76,49 @@ class CudaKernel:
                 f"FlashAttention-{self.version} takes no {'dropout' if pair.bias is None else 'bias'}; "
                 "tell attention_kernel that there is one, and it will choose a kernel that does"
             )
-        runs = pair.runs(q.shape[2])
-        runs = runs.at(slice(None), slice(None), np.flatnonzero(runs.filled.any(axis=(0, 1, 3))))
-        if not runs.first.size:
+        batch, _, heads, _ = q.shape
+        if not (maskings := _noted_maskings(pair, batch, heads)):
             return []
-        batch, queries, keys = q.shape[0], pair.queries.size, pair.keys.size
-        to_the_last_query = bool((runs.stop == queries).all())
-        unmasked = to_the_last_query and not runs.first.any()
-        causal = to_the_last_query and not unmasked and queries == keys and bool((runs.first == np.arange(keys)).all())
-        masks: list[Tensor | None] = [None]
-        if not (unmasked or causal):
-            masks = [upload(np.broadcast_to(each, (batch, *each.shape[1:]))) for each in _bounds(runs, queries)]
-        dim = padded_head_dim(max(q.shape[-1], kv[1].shape[-1]))  # the ops take one size for q, k and v
+        dim = max(q.shape[-1], kv[1].shape[-1])  # the ops take one size for q, k and v
+        dim += -dim % HEAD_DIM_MULTIPLE
+        if maskings[0][1] is not None and self.masked_version == 3:
+            dim = min(size for size in _MASKED_THIRD_HEAD_DIMS if size >= dim)
+        # Backward makes dk and dv for every query head.
+        if (elements := batch * (tokens := max(pair.queries.size, pair.keys.size)) * heads * dim) > MOST_INDEXED:
+            raise UsageError(
+                f"a chunk of {tokens:,} tokens has {elements:,} elements on one rank, and flash attention takes at "
+                f"most {MOST_INDEXED:,}; use a smaller chunk_size or batch"
+            )
         q, k, v = (_padded(x, dim) for x in (q, *map(groups.spread, kv)))
-        seed = derive_seed(*map(int, (pair.dropout_key, pair.first_head, pair.queries.start, pair.keys.start)))
-        return [Call(q, k, v, float(pair.scale), causal, bounds, float(pair.dropout), seed) for bounds in masks]
+        place = pair.dropout_key, pair.first_head, pair.queries.start, pair.keys.start
+        seed = derive_seed(*map(int, place)) if pair.dropout else 0
+        return [Call(q, k, v, float(pair.scale), *masking, float(pair.dropout), seed) for masking in maskings]
 
 
-def padded_head_dim(head_dim: int) -> int:
-    return head_dim + -head_dim % HEAD_DIM_MULTIPLE
+def _noted_maskings(pair: ChunkPair, batch: int, heads: int) -> list[_Masking]:
+    """Every layer meets the same pairs, forward and backward, so each is worked out and uploaded once."""
+    notes = {} if pair.notes is None else pair.notes
+    key = pair.mask.description, pair.queries, pair.keys, pair.own_queries, pair.first_head, heads, batch
+    if key in notes:
+        return notes[key]
+    maskings = _maskings(pair, batch, heads)
+    total = notes.get("bytes", 0) + sum(4 * math.prod(bounds.shape) for _, bounds in maskings if bounds is not None)
+    if total <= _MOST_NOTED_BYTES:
+        notes[key], notes["bytes"] = maskings, total
+    return maskings
+
+
+def _maskings(pair: ChunkPair, batch: int, heads: int) -> list[_Masking]:
+    runs, queries, keys = pair.runs(heads), pair.queries.size, pair.keys.size
+    runs = runs.at(slice(None), slice(None), np.flatnonzero(runs.filled.any(axis=(0, 1, 3))))
+    if not runs.first.size:
+        return []
+    if (runs.stop == queries).all():
+        if not runs.first.any():
+            return [(False, None)]
+        if queries == keys and (runs.first == np.arange(keys)).all():
+            return [(True, None)]
+    return [(False, upload(np.broadcast_to(each, (batch, *each.shape[1:])))) for each in _bounds(runs, queries)]
 
 
 def _bounds(runs: Runs, queries: int) -> list[np.ndarray]:

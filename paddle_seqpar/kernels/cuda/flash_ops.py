@@ -33,7 +33,8 @@ class Call(NamedTuple):
 class FlashAttention2:
     """Compute capability 8.0 and later. A row that sees nothing gets a log-sum-exp of +inf."""
 
-    ops = ("flash_attn", "flash_attn_grad", "flashmask_attention", "flashmask_attention_grad")
+    plain_ops = ("flash_attn", "flash_attn_grad")
+    masked_ops = ("flashmask_attention", "flashmask_attention_grad")
 
     @staticmethod
     def forward(call: Call) -> tuple[Tensor, Tensor]:
@@ -62,7 +63,8 @@ class FlashAttention2:
 class FlashAttention3:
     """Compute capability 9.0 only, and no dropout. A row that sees nothing gets a log-sum-exp of -inf."""
 
-    ops = ("flash_attn_v3", "flash_attn_v3_grad", "flashmask_attention_v2", "flashmask_attention_v2_grad")
+    plain_ops = ("flash_attn_v3", "flash_attn_v3_grad")
+    masked_ops = ("flashmask_attention_v2", "flashmask_attention_v2_grad")
 
     @staticmethod
     def forward(call: Call) -> tuple[Tensor, Tensor]:

@@ -4,19 +4,28 @@ from __future__ import annotations
 
 import os
 from functools import cache
+from typing import NamedTuple
 
 import paddle
 
 from ...config.architecture import MAX_HEAD_DIM
 from ...errors import UsageError
+from ...planning.masks import Mask, Span
 from ..device import HALF_DTYPES, has_cuda_op
-from ..verify import run_sample_pairs
-from .attention import CudaKernel, padded_head_dim
+from ..interface import ChunkPair, Gradients, SoftmaxState
+from .attention import CudaKernel
 from .flash_ops import GENERATIONS
 
 VERSION_VARIABLE = "PADDLE_SEQPAR_FLASH_VERSION"
-_THIRD_GENERATION_HEAD_DIMS = (64, 128, 256)  # those that Paddle itself sends to it
+_DETERMINISTIC_FLAG = "FLAGS_cudnn_deterministic"
 _THIRD_GENERATION_PADDLE = "3.3."  # later releases give its ops more arguments
+_TRIAL_TOKENS = Span(0, 16)
+
+
+class Choice(NamedTuple):
+    kernel: CudaKernel
+    reason: str  # for its generation
+    is_loss: bool = False  # whether this GPU would run the work faster with another build of Paddle
 
 
 def obstacle(dtype: paddle.dtype, head_dim: int, *, bias: bool, dropout: bool) -> str | None:
@@ -31,35 +40,54 @@ def obstacle(dtype: paddle.dtype, head_dim: int, *, bias: bool, dropout: bool) -
     limit = 192 if (8, 0) < capability < (9, 0) else MAX_HEAD_DIM
     if head_dim > limit:
         return f"the head dimension is {head_dim} and flash attention on this GPU takes at most {limit}"
-    return None if _third_generation_fits(dtype, head_dim, dropout) else _trial_failure(2, dtype, head_dim)
-
-
-def fastest_kernel(dtype: paddle.dtype, head_dim: int, *, dropout: bool) -> CudaKernel:
-    """The kernel for work that has no `obstacle`."""
-    return CudaKernel(3 if _third_generation_fits(dtype, head_dim, dropout) else 2)
-
-
-def _third_generation_fits(dtype: paddle.dtype, head_dim: int, dropout: bool) -> bool:
-    newest = os.environ.get(VERSION_VARIABLE, "").strip() or "3"
-    if newest not in ("2", "3"):
-        raise UsageError(f"{VERSION_VARIABLE} is {newest!r}; use 2 to rule out FlashAttention-3, or 3 to allow it")
-    return (
-        newest == "3"
-        and not dropout
-        and paddle.device.cuda.get_device_capability() == (9, 0)
-        and padded_head_dim(head_dim) in _THIRD_GENERATION_HEAD_DIMS
-        and paddle.__version__.startswith(_THIRD_GENERATION_PADDLE)
-        and _trial_failure(3, dtype, head_dim) is None
+    kernel = choose(dtype, head_dim, dropout=dropout).kernel
+    return _trial_failure(kernel.version, False, dtype, head_dim) or _trial_failure(
+        kernel.masked_version, True, dtype, head_dim
     )
 
 
+def choose(dtype: paddle.dtype, head_dim: int, *, dropout: bool) -> Choice:
+    """The fastest kernel for work that has no `obstacle`, and why it is that one."""
+    if reason := _third_generation_obstacle(dropout):
+        return Choice(CudaKernel(2), reason)
+    if reason := _trial_failure(3, False, dtype, head_dim):
+        return Choice(CudaKernel(2), reason, is_loss=True)
+    if dtype == paddle.float16:
+        return Choice(CudaKernel(3, 2), "FlashAttention-3 takes masks only in bf16")
+    if reason := _trial_failure(3, True, dtype, head_dim):
+        return Choice(CudaKernel(3, 2), reason, is_loss=True)
+    return Choice(CudaKernel(3), "this GPU has compute capability 9.0")
+
+
+def _third_generation_obstacle(dropout: bool) -> str | None:
+    newest = os.environ.get(VERSION_VARIABLE, "").strip() or "3"
+    if newest not in ("2", "3"):
+        raise UsageError(f"{VERSION_VARIABLE} is {newest!r}; use 2 to rule out FlashAttention-3, or 3 to allow it")
+    if (capability := paddle.device.cuda.get_device_capability()) != (9, 0):
+        return f"FlashAttention-3 needs compute capability 9.0 and this GPU has {capability[0]}.{capability[1]}"
+    if newest == "2":
+        return f"{VERSION_VARIABLE} is 2"
+    if dropout:
+        return "FlashAttention-3 has no dropout"
+    if paddle.get_flags(_DETERMINISTIC_FLAG)[_DETERMINISTIC_FLAG]:
+        return f"{_DETERMINISTIC_FLAG} is set"
+    if not paddle.__version__.startswith(_THIRD_GENERATION_PADDLE):
+        return f"FlashAttention-3 is called as in Paddle {_THIRD_GENERATION_PADDLE}x and this is {paddle.__version__}"
+    return None
+
+
 @cache
-def _trial_failure(version: int, dtype: paddle.dtype, head_dim: int) -> str | None:
+def _trial_failure(version: int, masked: bool, dtype: paddle.dtype, head_dim: int) -> str | None:
     """A build may register a kernel whose body was compiled out, so only a call can tell."""
-    if missing := [op for op in GENERATIONS[version].ops if not has_cuda_op(op)]:
+    ops = GENERATIONS[version].masked_ops if masked else GENERATIONS[version].plain_ops
+    if missing := [op for op in ops if not has_cuda_op(op)]:
         return f"this build of Paddle has no {missing[0]} kernel"
+    kernel, x = CudaKernel(version), paddle.ones([1, _TRIAL_TOKENS.size, 1, head_dim], dtype)
+    pair = ChunkPair(Mask(causal=True, window=2 if masked else None), _TRIAL_TOKENS, _TRIAL_TOKENS, head_dim**-0.5)
+    state, grads = SoftmaxState.empty(x), Gradients(*(paddle.zeros(x.shape, paddle.float32) for _ in "qkv"))
     try:
-        run_sample_pairs(CudaKernel(version), dtype, head_dim)
+        kernel.forward(x, (x, x), pair, state)
+        kernel.backward(x, (x, x), pair, state, x, grads)
     except (RuntimeError, OSError, ValueError) as error:  # what Paddle's C++ errors become
         return f"a trial call of FlashAttention-{version} failed: {' '.join(str(error).split())[:300]}"
     return None
