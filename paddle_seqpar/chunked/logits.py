@@ -74,6 +74,7 @@ class CrossEntropy(Stage):
         self._hidden, self._vocabulary, self._labels, self._weights = self.read(hidden), vocabulary, labels, weights
         self._at_a_time, self._per_token, self._dtype = at_a_time, per_token, autocast_dtype() or hidden.shapes[0][1]
         self._dhidden, self._gain, self._entropy = ChunkedTensor(store), 1.0, entropy
+        self._counts = (weights != 0).any(0).numpy() if per_token else None  # a long prompt needs no logits
         self.backward_reads_weights = per_token
         self._sums: list[Tensor | None] = []
         self.losses: Tensor  # each token's, weighted and with no gradient
@@ -111,12 +112,17 @@ class CrossEntropy(Stage):
             for rows in cut_into(span.size, self._at_a_time):
                 own = rows.shifted(span.start)
                 own_factors = [narrow(each, 1, own).reshape([-1]) for each in factors]
-                values, dx = self._score(narrow(hidden, 0, rows), weight, narrow(self._labels, 1, own), own_factors)
-                outputs.append([each.reshape([-1, own.size]) for each in values])
-                dhidden += [] if dx is None else [dx]
+                x, labels = narrow(hidden, 0, rows), narrow(self._labels, 1, own)
+                if self._counts is None or self._counts[slice(*own)].any():
+                    values, dx = self._score(x, weight, labels, own_factors)
+                else:
+                    values = [paddle.zeros(labels.shape)] * (1 + self._entropy)
+                    dx = paddle.zeros_like(x) if factors and self._hidden.grad is not None else None
+                outputs.append([cast(each, self._weights.dtype).reshape(labels.shape) for each in values])
+                dhidden += [] if dx is None else [dx if self._counts is None else cast(dx, self._weights.dtype)]
             if dhidden:
                 self._dhidden[chunk] = concat(dhidden, 0)
-        return [cast(concat(list(parts), 1), self._weights.dtype) * self._weights for parts in zip(*outputs)]
+        return [concat(list(parts), 1) * self._weights for parts in zip(*outputs)]
 
     def _score(self, x: Tensor, weight: Tensor, labels: Tensor, factors: list[Tensor]) -> tuple[list[Tensor], Any]:
         """The outputs of these tokens, and x's gradient if it is wanted. Adds to the weight's and the bias's."""

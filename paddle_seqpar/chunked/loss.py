@@ -92,7 +92,7 @@ def token_log_probs(
     at `ignore_index` and on the layout's padding. With `entropy` the result is a pair, whose second tensor is the
     entropy at each of those tokens. Both have gradients. The other arguments are those of `chunked_cross_entropy`.
 
-    Only `chunk_size` tokens' logits exist at a time, and backward makes them again.
+    Only `chunk_size` tokens' logits exist at a time, and backward makes them again. A chunk with no label gets none.
     """
     losses, *entropies = _run_head(
         "token_log_probs", hidden, weight, labels, bias, layout, ignore_index, transpose_weight, vocab_size,

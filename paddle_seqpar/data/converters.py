@@ -202,10 +202,10 @@ _CONVERTERS: dict[tuple[str, ...], Callable[..., list[Row]]] = {  # a row is rea
 }
 
 
-def _chosen_rejected(rest: Row, *answers: Any) -> list[Row]:
+def _chosen_rejected(rest: Row, *given: Any) -> list[Row]:
     """Three strings are joined with no template. With any messages they make two conversations."""
     name = next((name for name in ("prompt", "messages", "conversations") if rest.get(name, "") != ""), "prompt")
-    prompt, *answers = map(_nested, (rest.pop(name, None), *answers))
+    prompt, *answers = map(_nested, (rest.pop(name, None), *given))
     if name != "prompt":
         prompt = _listed(prompt, name)
     if not any(isinstance(each, list | dict) for each in (prompt, *answers)):

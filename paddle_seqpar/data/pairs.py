@@ -37,7 +37,7 @@ class PairWriter(DocumentWriter):
 
     def write(self, files: Sequence[Path], prefix: Path, progress: Progress | None = None) -> Counter[str]:
         """A pair that is too long is left out whole: a preference says nothing about parts of its answers."""
-        unread, counts, first = UnreadFields(), Counter[str](), {}
+        unread, counts, first = UnreadFields(), Counter[str](), dict[str, str]()
         too_long = f"pairs of more tokens than max_seq_len {self._limit} are left out"
         with CorpusWriter(prefix, self._vocab_size) as corpus, prefix.with_name("sizes").open("wb") as sizes:
             for place, row in read_rows(files, self._encoding, progress):

@@ -190,7 +190,7 @@ def _adapt(layer: Any, adapter: Adapter, dropout: float, seed: int) -> None:
     whole = np.random.default_rng(seed).uniform(-1, 1, (features, adapter.rank)) / math.sqrt(features)  # as in peft
     _set_own_part(layer.lora_A, whole.astype(np.float32), group)
     layer.adapter, layer.lora_dropout = adapter, float(dropout)
-    object.__setattr__(layer, "__class__", _adapted_class(type(layer)))
+    object.__setattr__(layer, "__class__", _adapted_class(layer.__class__))
 
 
 @paddle.no_grad()

@@ -33,7 +33,7 @@ from ..planning.seeds import derive_seed
 from .checkpoint import load_checkpoint, save_checkpoint
 from .optimizer import LossScale, MeshOptimizer, apply_patterns, stages_of_tied
 from .pipeline import Pipeline
-from .reference import compute_reference
+from .reference import compute_reference, preference_of
 from .schedule import Schedule, make_schedule
 from .step import (
     Losses,
@@ -84,6 +84,7 @@ class Engine:
         parameters = dict(self.model.named_parameters())
         self._shards = shards_of(parameters.values())
         _check_shards(self._shards, self.config, optimizer)
+        _check_built_with(self.config, self.model, parameters, mesh)
         apply_patterns(parameters, self.config, mesh)
         needs_scale = any(parameter.dtype == paddle.float16 for parameter in parameters.values())
         self._loss_scale = LossScale(self.config.scale_loss) if needs_scale else None
@@ -254,6 +255,17 @@ class Engine:
 
     def _add_over_ranks(self, terms: Mapping[str, Any]) -> dict[str, Any]:
         return add_by_term(distributed.gather_json(terms, self._mesh.world))
+
+
+def _check_built_with(config: Config, model: Any, names: Iterable[str], mesh: distributed.Mesh) -> None:
+    """`build_model` acts on `lora` and `stage` too."""
+    has_adapters = any(name.endswith("lora_A") for name in names)
+    if config.has_adapters and not any(distributed.gather_json(has_adapters, mesh.pp)):
+        raise UsageError(
+            "the config asks for LoRA, but the model has no adapters; build it with this config, or call add_lora"
+        )
+    if config.stage == "dpo" and not preference_of(model):
+        raise UsageError("stage: dpo needs a model that build_model made with it; for your own, use token_log_probs")
 
 
 def _check_shards(shards: Shards | None, config: Config, optimizer: Any) -> None:

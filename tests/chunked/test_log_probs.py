@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -5,6 +7,7 @@ import pytest
 
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
+from paddle_seqpar.chunked import logits
 from tests.context_parallel.cases import leaf, summed
 from tests.ranks import run_on_ranks
 from tests.reference import as_array, assert_close
@@ -14,6 +17,7 @@ VOCABULARY, LENGTH = 13, 11
 RANDOM = np.random.default_rng(0)
 HIDDEN, WEIGHT, BIAS = (RANDOM.normal(size=shape) for shape in ((2, LENGTH, 6), (6, VOCABULARY), (VOCABULARY,)))
 LABELS = np.where(RANDOM.random((2, LENGTH)) < 0.7, RANDOM.integers(VOCABULARY, size=(2, LENGTH)), -100)
+LABELS[0, :8] = -100  # a prompt, which fills whole chunks
 SEGMENTS = RANDOM.integers(-1, 3, (2, LENGTH))
 
 
@@ -67,6 +71,14 @@ def test_a_token_that_the_bias_forbids_adds_no_entropy():
     entropies.sum().backward()
     assert [log_probs.item(), entropies.item()] == pytest.approx([-np.log(2), np.log(2)])
     assert np.isfinite(hidden.grad.numpy()).all()
+
+
+def test_a_prompt_gets_no_logits():
+    hidden = leaf(np.ones((1, 12, 2)), "bfloat16")
+    with mock.patch.object(logits, "token_losses", wraps=logits.token_losses) as scored:
+        sp.token_log_probs(hidden, leaf(WEIGHT[:2], "bfloat16"), [[-100] * 9 + [1] * 3], chunk_size=4).sum().backward()
+    assert scored.call_count == 2  # the last chunk, forward and backward
+    assert as_array(hidden.grad)[0].any(-1).tolist() == [False] * 9 + [True] * 3
 
 
 def test_a_long_sum_keeps_float32s_precision():

@@ -7,6 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 import paddle_seqpar as sp
 from paddle_seqpar.checkpoint.manifest import read_manifest
+from paddle_seqpar.config.schema import load_config
+from paddle_seqpar.training.startup import load_engine
 from tests.checkpoint.stored_models import naming, stored_tensors, write_model
 from tests.models import families
 from tests.ranks import run_on_ranks
@@ -76,6 +78,12 @@ def test_a_checkpoint_holds_the_adapters_alone_and_needs_its_base(bf16, tmp_path
             llama_engine(**LORA | keys).load(tmp_path / "saved")
 
 
+@pytest.mark.parametrize(("keys", "cause"), [({"lora": True}, "has no adapters"), ({"stage": "dpo"}, "made with it")])
+def test_an_engine_refuses_keys_that_its_model_was_not_built_with(keys, cause):
+    with pytest.raises(sp.UsageError, match=cause):
+        sp.Engine(sp.build_model(config_here()), keys)
+
+
 def test_a_whole_checkpoint_does_not_resume_as_adapters(tmp_path):
     llama_engine(model=LORA["model"]).save(tmp_path / "saved")
     with pytest.raises(sp.UsageError, match="holds a whole model and no LoRA adapters"):
@@ -113,6 +121,11 @@ def test_evaluation_and_both_exports_have_the_trained_adapters(family, targets, 
     assert_close(logits_of(fresh | {"lora_path": tmp_path / "peft"}), trained, 1e-5)
     for name in ("merged", "merged later"):
         assert_close(logits_of(naming(tmp_path / name)), trained, 1e-5)
+    texts = [
+        load_engine(load_config(keys))[0].generate([97, 98], max_new_tokens=6, top_k=1)
+        for keys in (config, naming(tmp_path / "merged"), fresh)
+    ]
+    assert texts[0] == texts[1] != texts[2]
 
     write_model(tmp_path / "base", family, {name: x * 1.01 for name, x in stored_tensors(family).items()})
     for command in (sp.evaluate, lambda keys: sp.export(keys, tmp_path / "other")):

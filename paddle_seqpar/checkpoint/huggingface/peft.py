@@ -58,8 +58,8 @@ def read_peft(config: Config, warn: bool = False) -> AdapterWeights:
             adapter, widths = settings.adapter(module), [part.shape[1] for part in parts]
             a = _values(found.pop(names[0]), (adapter.rank, parts[0].shape[0])).T
             b = _values(found.pop(names[1]), (sum(widths), adapter.rank)).T
-            for layer, own in zip(map(_layer, parts), np.split(b, np.cumsum(widths)[:-1], axis=1)):
-                adapters[layer], tensors[f"{layer}.lora_A"], tensors[f"{layer}.lora_B"] = adapter, a, own
+            for layer, part in zip(map(_layer, parts), np.split(b, np.cumsum(widths)[:-1], axis=1)):
+                adapters[layer], tensors[f"{layer}.lora_A"], tensors[f"{layer}.lora_B"] = adapter, a, part
     for weight in table.weights:
         if weight.name.startswith(_CLASSIFIER) and weight.stored in found:
             tensors[weight.name] = _values(found.pop(weight.stored), stored_shape([weight])).T
@@ -124,7 +124,8 @@ def _values(tensor: FileTensor, shape: tuple[int, ...]) -> np.ndarray:
 
 def write_peft(folder: Path, config: Config, stored: AdapterWeights, dtype: str) -> None:
     model, table = config.architecture, name_table(config.architecture)
-    adapters, tensors = {}, {}
+    adapters: dict[str, Adapter] = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, parts in _linears(table).items():
         if any(_layer(part) in stored.adapters for part in parts):
             adapters[module], *matrices = _side_by_side(parts, stored)
