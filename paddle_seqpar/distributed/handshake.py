@@ -56,7 +56,7 @@ def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
     elif len(digests) > 1:
         failure = UsageError(_describe_difference(gather_json(json.loads(text), group), group, subject))
     if failure is not None:
-        vars(failure).setdefault("_told_groups", set()).add(group.id)
+        vars(failure).setdefault("told_groups", set()).add(group.id)
         raise failure
 
 
@@ -71,7 +71,7 @@ def telling_of_failure(groups: Sequence[Group], subject: str) -> Iterator[None]:
     except Exception as error:
         with ExitStack() as stack:
             for group in reversed(groups):
-                if group.id not in getattr(error, "_told_groups", ()):
+                if group.id not in getattr(error, "told_groups", ()):
                     stack.enter_context(agreement(group, subject))
             raise
 
