@@ -50,7 +50,8 @@ def losses(folder):
 def test_help_lists_every_key_and_loads_nothing_heavy(command):
     done = python("-X", "importtime", "-m", "paddle_seqpar", *command, "--help")
     for name, key in Config.model_fields.items():
-        assert f"--{name} " in done.stdout and key.description in done.stdout
+        if name != "keys_without_effect":  # load_config fills this in
+            assert f"--{name} " in done.stdout and key.description in done.stdout
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "pydantic" in imported and not imported & {"paddle", "numpy"}
 

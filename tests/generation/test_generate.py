@@ -68,7 +68,7 @@ def test_cached_steps_on_a_pretended_gpu():
 
 def test_beams_read_their_prompt_without_a_copy_and_its_mask_is_worked_out_once():
     x = paddle.ones([1, 300, 2, 8], "bfloat16")
-    step, kept = paddle.ones([4, 1, 2, 8], "bfloat16"), cache.KeyValueCache(Heads.of(2, 2).share(1)[0])
+    step, kept = paddle.ones([4, 1, 2, 8], "bfloat16"), cache.KeyValueCache(Heads.of(2, 2).share(0, 1))
     with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
         kept.attend(x, x, x)
         kept.select([0] * 4)

@@ -70,8 +70,8 @@ def long_step(runner: Runner) -> None:
 
 
 def model_state(runner: Runner) -> None:
-    """A full fine-tuning step of TinyLlama's shape with offload_model, on one rank, at 256 tokens"""
-    keys = TINY_LLAMA | OFFLOADED | {"offload_model": True, "sep_parallel_size": 1}
+    """Two full fine-tuning steps of TinyLlama's shape with offload_model, on one rank, at 256 tokens"""
+    keys = TINY_LLAMA | OFFLOADED | {"offload_model": True, "sep_parallel_size": 1, "max_steps": 2}
     depths = [keys | {"model.num_hidden_layers": layers} for layers in (4, 22)]
     few, many = (_compare_with_plan(runner, 256, each).peak_bytes for each in depths)
     small, large = (Run(c, c.architecture, runner.device).parameters for c in (runner.config(256, **k) for k in depths))
