@@ -76,7 +76,7 @@ def save_tutorial_files(folder):
 
 @pytest.fixture
 def readers_folder(tmp_path, monkeypatch):
-    """The current folder of a reader who has the checkout, a run.yaml and the tutorial's files."""
+    """The current folder of a reader who has the checkout, a config of their own and the tutorial's files."""
 
     def download(name, weight_files):
         (folder := tmp_path / "hub" / name).mkdir(parents=True, exist_ok=True)
@@ -87,7 +87,8 @@ def readers_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("configs", "docs", "tools"):
         (tmp_path / name).symlink_to(ROOT / name)
-    (tmp_path / "run.yaml").symlink_to(ROOT / "configs" / "bench.yaml")
+    for name in ("run.yaml", "job.yaml"):
+        (tmp_path / name).symlink_to(ROOT / "configs" / "bench.yaml")
     save_tutorial_files(tmp_path)
     return tmp_path
 
@@ -157,7 +158,7 @@ def test_rows_of_data_can_be_trained_on(name, readers_folder):
 def commands_of(page):
     """Each line of its shell blocks, and each command in its prose that has arguments."""
     script = HEREDOC.sub("", "".join(blocks_of(page, "sh", "bash"))).replace("\\\n", " ")
-    starts = r"paddle-seqpar \w+ |python \S+ |pip install |pytest |tools/\S+ "
+    starts = r"paddle-seqpar \w+ |python \S+ |pip install |pytest |tools/[\w.]+ "
     quoted = re.findall(rf"`((?:{starts})[^`]+)`", prose_of(page))
     return [
         shlex.join(words) for line in [*script.splitlines(), *quoted] if (words := shlex.split(line, comments=True))
@@ -196,7 +197,7 @@ def check_command(words):
             parser.add_argument("-k")
             parser.add_argument("paths", nargs="*")
             assert all((ROOT / path).exists() for path in parser.parse_args(rest).paths)
-        case [script, *_] | ["bash", script, *_] if "/" in script:
+        case ["bash", script, *_] | [script, *_] if "/" in script:
             assert (ROOT / script).is_file()
         case ["paddleformers-cli", *_]:  # tests/integrations/ runs such a job
             for module in re.findall(r"python -m ([\w.]+)", " ".join(words)):
