@@ -7,15 +7,16 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from ..config.schema import Config
 from ..errors import UsageError
-from ..planning.costs import Run
-from ..planning.memory import estimate_memory
 from ..requirements import has_gpu_build
 from .display import current_display, log
 from .ranks import is_launched, prepare_process
+
+if TYPE_CHECKING:
+    from ..planning.costs import Run
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _PINNED_FLAG, _PINNED_SHARE = "FLAGS_fraction_of_cuda_pinned_memory_to_use", 0.5
@@ -62,6 +63,9 @@ def check_offload_room(config: Config, first_length: int | None) -> None:
 
     Whether later rows reach max_seq_len is not known, so if only those do not fit, it warns.
     """
+    from ..planning.costs import Run
+    from ..planning.memory import estimate_memory
+
     device = "cuda" if has_gpu_build() else "cpu"
     longest = Run(config, config.architecture, device)
     if not longest.offloads:
@@ -89,6 +93,9 @@ def check_offload_room(config: Config, first_length: int | None) -> None:
 
 def _least_offloaded(run: Run, length: int) -> float:
     """A floor for every rank: one micro-batch of short documents, and no activations if layers may need none."""
+    from ..planning.costs import Run
+    from ..planning.memory import estimate_memory
+
     config, layers = run.config, run.model.num_layers
     length = 1 if config.frozen_parameters else length
     first = config.model_copy(update={"max_seq_len": length, "gradient_accumulation_steps": 1})

@@ -146,10 +146,13 @@ def train_until_signal(folder, keys, number):
             os.kill(os.getpid(), number)
         return train_step(engine, batches)
 
-    before = signal.getsignal(number)
-    with mock.patch.object(Engine, "train_step", signalled):
-        run_training(folder, keys)
-    assert signal.getsignal(number) == before
+    inherited = signal.signal(number, signal.default_int_handler)  # under nohup, SIGHUP would stay ignored
+    try:
+        with mock.patch.object(Engine, "train_step", signalled):
+            run_training(folder, keys)
+        assert signal.getsignal(number) == signal.default_int_handler
+    finally:
+        signal.signal(number, inherited)
 
 
 @pytest.mark.parametrize(
