@@ -4,6 +4,7 @@ import paddle.distributed as dist
 import pytest
 
 from paddle_seqpar import UsageError, distributed
+from tests import allocator
 from tests.pool import GPUS
 from tests.ranks import on_ranks, run_on_ranks
 
@@ -101,12 +102,12 @@ def test_all_reduce_writes_through_scalars_and_views():
 def test_reduce_scatter_on_cpu_holds_a_few_parts_at_most():
     if paddle.get_device() != "cpu":
         pytest.skip("measures the host allocator")
-    core, part = paddle.base.core, 1 << 20
+    part = 1 << 20
     x = paddle.ones([2, 4 * part // 8])
-    before = core.host_memory_stat_current_value("Allocated", 0)
-    core.host_memory_stat_reset_peak_value("Allocated", 0)
+    allocator.settle()
+    before = allocator.reset_peak()
     distributed.reduce_scatter(x, distributed.sep_group(), 1)
-    assert core.host_memory_stat_peak_value("Allocated", 0) - before < 3.5 * part
+    assert allocator.peak() - before < 3.5 * part
 
 
 @on_ranks(sep=2)

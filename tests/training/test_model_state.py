@@ -6,7 +6,6 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from paddle.base import core
 
 from paddle_seqpar import Engine, TrainStep, distributed, export, load_weights
 from paddle_seqpar.checkpoint import blocks
@@ -15,6 +14,7 @@ from paddle_seqpar.distributed import sharding
 from paddle_seqpar.distributed.param_group import ParamGroup
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model
+from tests import allocator
 from tests.models.families import BERT, T5, bert_batch, t5_batch
 from tests.ranks import on_ranks, run_on_ranks
 from tests.reference import assert_close
@@ -186,16 +186,15 @@ def test_the_next_block_is_on_its_way_while_one_computes():
 def peak_bytes(layers, keys, folder):
     """From building to resuming, with the parameters' count."""
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": layers, "num_key_value_heads": 4}
-    gc.collect()
-    core.host_memory_stat_reset_peak_value("Allocated", 0)
-    before = core.host_memory_stat_current_value("Allocated", 0)
+    allocator.settle()
+    before = allocator.reset_peak()
     engine = llama_engine(model=sizes, **keys)
     for _ in range(2):
         engine.train_step([token_batch(0, 1, 8)] * 2)
     with mock.patch.object(blocks, "FILE_BYTES", 2**24):
         engine.save(folder / str(layers))
     engine.load(folder / str(layers))
-    peak = core.host_memory_stat_peak_value("Allocated", 0) - before
+    peak = allocator.peak() - before
     return peak, sum(p.size for p in engine.model.parameters())
 
 
