@@ -158,7 +158,7 @@ def test_rows_of_data_can_be_trained_on(name, readers_folder):
 def commands_of(page):
     """Each line of its shell blocks, and each command in its prose that has arguments."""
     script = HEREDOC.sub("", "".join(blocks_of(page, "sh", "bash"))).replace("\\\n", " ")
-    starts = r"paddle-seqpar \w+ |python \S+ |pip install |pytest |tools/[\w.]+ "
+    starts = r"paddle-seqpar \w+ |python \S+ |pip install |pytest |tools/[^\s`]+ "
     quoted = re.findall(rf"`((?:{starts})[^`]+)`", prose_of(page))
     return [
         shlex.join(words) for line in [*script.splitlines(), *quoted] if (words := shlex.split(line, comments=True))

@@ -12,7 +12,7 @@ MIB = 2**20
 _RUNTIME = {"cpu": 365 * MIB, "cuda": 3072 * MIB}
 _UPDATE_BUCKET = 2**22
 _QUEUED_COPIES = 1024 * MIB  # the sources of offloads that a GPU has not yet done
-# Ids, labels, positions and documents: on the host for every token, and on the device for a rank's own.
+# Ids, labels, positions and documents, measured: on the host for every token, and on the device for a rank's own.
 _BATCH_BYTES, _OWN_BATCH_BYTES = 32, 24
 
 

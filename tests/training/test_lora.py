@@ -121,8 +121,9 @@ def test_evaluation_and_both_exports_have_the_trained_adapters(family, targets, 
     assert_close(logits_of(fresh | {"lora_path": tmp_path / "peft"}), trained, 1e-5)
     for name in ("merged", "merged later"):
         assert_close(logits_of(naming(tmp_path / name)), trained, 1e-5)
+    count = 8 if family == "gpt2" else 24  # this GPT-2 has 10 positions
     texts = [
-        load_engine(load_config(keys))[0].generate([97, 98], max_new_tokens=8, random_seed=0)
+        load_engine(load_config(keys))[0].generate([97, 98], max_new_tokens=count, random_seed=0)
         for keys in (config, naming(tmp_path / "merged"), fresh)
     ]
     assert texts[0] == texts[1] != texts[2]
