@@ -63,9 +63,6 @@ def recall(
     request = _Request(source, flags or {}, purpose, ranks)
     if purpose == "train":
         return request.to_train()
-    if purpose == "generate" and request.precedes_training():
-        note = logging.WARNING, f"{request.places.output_dir} does not exist yet, so the model is not your trained one"
-        return _marked(request.alone().model_copy(update={"output_dir": None}), None, {"changed": [], "notes": [note]})
     if checkpoint := run_folder.find_checkpoint(request.places):
         return request.over(checkpoint, read_manifest(checkpoint))
     return request.alone()
@@ -104,14 +101,6 @@ class _Request:
             overridden=sorted(set(map(_whole, self._flagged))),
             checksum=_checksum(sorted(item for item in given.items() if _identifies(item[0]))),
         )
-
-    def precedes_training(self) -> bool:
-        """Whether only the file names an output_dir, and that is not made yet: one may try a model before tuning it."""
-        folder, names_a_run = (
-            self.places.output_dir,
-            self.places.resume_from_checkpoint or "output_dir" in self._flagged,
-        )
-        return folder is not None and not names_a_run and not os.path.lexists(folder)
 
     def alone(self) -> Config:
         config = load_config(self._source, self._flags)

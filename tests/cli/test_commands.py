@@ -83,7 +83,7 @@ def test_a_path_stays_a_path(name):
         "train --packing no --bf16 settings --seed 1",
         "train --bf16 true --resume_from_checkpoint run.yaml",
         "train --bf16 --model.mlp_bias run.yaml",
-        "generate --bf16 --chat run.yaml --prompt Hi",
+        "generate --bf16 --chat run.yaml --prompt Hi --output_dir null",
     ],
 )
 def test_a_flag_without_a_value_may_come_before_the_config(line):
@@ -114,7 +114,7 @@ def test_a_flag_without_a_value_may_come_before_the_config(line):
         ("train run.yaml --eval_steps 1", "needs eval_dataset_path"),
         ("train run.yaml --offload disk --offload_dir text.txt/idle", "text.txt is not a writable folder"),
         ("plan ~run.yaml", "cannot read ~run.yaml"),
-        ("generate run.yaml --prompt_file ~prompt.txt", "cannot read ~prompt.txt"),
+        ("generate run.yaml --prompt_file ~prompt.txt --output_dir null", "cannot read ~prompt.txt"),
         ("export run.yaml --export_dir ~exported --output_dir null", "output_dir is not set"),
         ("eval run.yaml", "output_dir out does not exist"),
         ("eval run.yaml --output_dir null", "eval needs eval_dataset_path"),

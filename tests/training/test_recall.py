@@ -129,12 +129,14 @@ def test_using_an_unfinished_run_says_so_and_a_missing_one_is_refused(tmp_path, 
             use(mistyped)
 
 
-def test_generate_may_precede_training_but_not_miss_a_run_that_was_named(tmp_path, monkeypatch):
+@pytest.mark.parametrize("use", ["generate --prompt a", "eval", "needle --lengths 64", "export --export_dir exported"])
+def test_the_model_before_training_is_used_only_when_it_is_asked_for(use, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_config({"model_name_or_path": str(write_model(tmp_path / "base")), "output_dir": "out"})
-    assert command("generate", "--prompt a").resume_from_checkpoint is None
-    with pytest.raises(sp.UsageError, match="uot does not exist"):
-        command("generate", "--prompt a --output_dir uot")
+    name, flags = f"{use} ".split(" ", 1)
+    with pytest.raises(sp.UsageError, match=r"out does not exist.* --output_dir null"):
+        command(name, flags)
+    assert command(name, f"{flags} --output_dir null").resume_from_checkpoint is None
 
 
 @pytest.fixture
