@@ -40,6 +40,7 @@ _NOT_OF_THE_RESULT = {
     *OutputKeys.model_fields,
     "chunk_size",
     "recompute",
+    "skip_non_finite_steps",  # a run that lacked it has had no such step
 }
 _MEASURED = {name for keys in (ModelKeys, ObjectiveKeys, DataKeys) for name in keys.model_fields} - _OF_THE_MACHINE
 _PATHS = {*COPIED_KEYS, "lora_path", "train_dataset_path", "eval_dataset_path", "offload_dir", "data_cache_dir"}

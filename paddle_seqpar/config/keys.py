@@ -247,6 +247,7 @@ class StepKeys(Settings):
     adam_beta2: Fraction = key(0.999, "AdamW's decay of the mean squared gradient")
     adam_epsilon: Positive = key(1e-8, "AdamW's epsilon")
     max_grad_norm: NonNegative = key(1.0, "the global norm that gradients are clipped to; 0 turns clipping off")
+    skip_non_finite_steps: bool = key(False, "go on after a step whose loss or gradient is not finite, as fp16 does")
     no_decay_parameters: Patterns = key(("*bias", "*norm*"), "shell patterns of parameter names with no weight decay")
     frozen_parameters: Patterns = key((), "shell patterns of parameter names that are not trained")
     lr_multipliers: dict[str, NonNegative] = key({}, "learning-rate factors by shell pattern, like {'*embed*': 0.1}")

@@ -65,8 +65,14 @@ class Saver:
             say(f"Step {step} made no update: its loss or gradient is not finite", logging.WARNING)
 
     def stop_if_diverged(self, is_last_step: bool) -> None:
-        if len(self._failed_steps) >= (1 if is_last_step else _FAILED_STEPS_TO_DIVERGE):
-            self._diverge(f"the loss or gradient has not been finite since step {self._failed_steps[0]}")
+        """Only float16's narrow range makes a sound batch fail. Otherwise, leaving one out would hide a fault."""
+        if not self._failed_steps:
+            return
+        cause = f"the loss or gradient has not been finite since step {self._failed_steps[0]}"
+        if is_last_step or len(self._failed_steps) >= _FAILED_STEPS_TO_DIVERGE:
+            self._diverge(cause)
+        if not (self._config.fp16 or self._config.skip_non_finite_steps):
+            self._diverge(cause, " To go on without such batches, add --skip_non_finite_steps true.")
 
     def stop_if_nothing_was_learned(self) -> None:
         if not self._engine.run_progress["has_updated"]:
@@ -148,7 +154,7 @@ class Saver:
         losses = self._engine.eval_step(self._probe).sums.values()
         return all(distributed.gather_json(math.isfinite(squares + sum(losses)), distributed.world_group()))
 
-    def _diverge(self, cause: str) -> NoReturn:
+    def _diverge(self, cause: str, other_remedy: str = "") -> NoReturn:
         """The state is kept too, as the fault may lie in the data, but under a name that `latest` does not find."""
         world = distributed.world_group()
         path = self.folder / distributed.gather_json(run_folder.unused_path(self.folder, "diverged").name, world)[0]
@@ -159,6 +165,6 @@ class Saver:
         remedy = "use bf16 in place of fp16, lower" if self._config.fp16 else "lower"
         good = f"The last good checkpoint is {self._good}" if self._good else "This run has no good checkpoint"
         raise UsageError(
-            f"training diverged: {cause}; {remedy} learning_rate ({self._config.learning_rate:g}), or check the data. "
-            f"{good}, and the present state is in {path}"
+            f"training diverged: {cause}; {remedy} learning_rate ({self._config.learning_rate:g}), or check the data."
+            f"{other_remedy} {good}, and the present state is in {path}"
         )

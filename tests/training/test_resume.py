@@ -175,6 +175,36 @@ def test_a_diverged_run_stops_and_keeps_the_last_good_checkpoint(keys, save_step
     assert listing(keys) == ["checkpoint-2", "diverged-1"]
 
 
+def failing_at(*steps):
+    """The gradients of these steps are not finite."""
+    train_step = Engine.train_step
+
+    def poisoned(engine, batches):
+        fails = engine.global_step + 1 in steps
+        with mock.patch.object(engine._optimizer, "step", return_value=float("nan")) if fails else nullcontext():
+            return train_step(engine, batches)
+
+    return mock.patch.object(Engine, "train_step", poisoned)
+
+
+def test_a_batch_that_is_not_finite_is_left_out_only_with_fp16_or_when_that_is_asked_for(keys, tmp_path):
+    def skipped():
+        return [line["global_step"] for line in read_metrics(keys["output_dir"]) if line.get("step_was_skipped")]
+
+    keys |= {"bf16": True, "max_steps": 7, "save_steps": 2}
+    with failing_at(4, 5):
+        with pytest.raises(UsageError, match=r"since step 4; .* --skip_non_finite_steps true\. .*checkpoint-2,"):
+            run(keys)
+        assert skipped() == [4]
+        assert len(run(keys, skip_non_finite_steps=True)) == 5  # from the checkpoint on
+        assert skipped() == [4, 5]
+
+    keys |= {"bf16": False, "fp16": True, "scale_loss": 1, "output_dir": tmp_path / "fp16"}
+    with failing_at(1, 3, 4, 5), pytest.raises(UsageError, match=r"since step 3; .* the data\. This run has no"):
+        run(keys)
+    assert skipped() == [1, 3, 4, 5]
+
+
 def test_a_checkpoint_from_which_no_step_succeeds_replaces_no_other(keys):
     keys |= {"save_total_limit": 1, "save_steps": 1, "warmup_steps": 1, "learning_rate": 1e30}
     with mock.patch.object(Saver, "_weights_work"), pytest.raises(UsageError, match="not been finite since step 3"):
