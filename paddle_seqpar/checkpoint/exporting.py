@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -96,19 +96,23 @@ def export(
 def _source_to_follow(config: Config) -> PretrainedWeights | None:
     """The pretrained files, if they hold tensors to copy or could have the experts in either layout."""
     model = config.architecture
-    if model.names.kept and (gone := config.recalled.get("originals", {}).get("model_name_or_path")):
-        cause = f"{gone} is gone or has changed, and the checkpoint lacks its tensors that do not train"
-        remedy = "give that model with --model_name_or_path"
-        if model.fields.get("wrapper"):
-            raise UsageError(f"{cause}, such as the vision tower; {remedy}")
-        logger.warning(f"{cause}, if it had any. transformers does not read them; to export them too, {remedy}")
+    if not (config.model_name_or_path and (model.names.kept or any(w.stored != w.loaded for w in model.weights))):
         return None
-    if config.model_name_or_path and model.names.kept:
+    try:
         return PretrainedWeights.of(config)
-    if config.model_name_or_path and any(weight.stored != weight.loaded for weight in model.weights):
-        with suppress(UsageError):  # a checkpoint is whole without them
-            return PretrainedWeights.of(config)
-    return None
+    except UsageError as error:
+        gone, count = config.recalled.get("originals", {}).get("model_name_or_path"), model.names.predictors
+        if model.fields.get("wrapper"):
+            lacking, other_remedy = "vision tower", ""
+        elif count and model.fields.get(count) != 0:  # some folders have such a layer, and do not count it
+            lacking = "layers that predict further tokens, if it has any"
+            other_remedy = f", or export without them, as transformers does not read them, with --model.{count} 0"
+        else:
+            return None  # a checkpoint is whole without them
+        raise UsageError(
+            f"{f'{gone} is gone or has changed' if gone else error}. A checkpoint lacks the base model's {lacking}; "
+            f"give that model with --model_name_or_path{other_remedy}"
+        ) from None
 
 
 def _open_weights(config: Config) -> tuple[dict[str, list[Weight]], Read, AdapterWeights | None]:

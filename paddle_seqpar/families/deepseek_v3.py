@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from ..errors import UsageError
-from ..values import Count, Integer, Natural, Positive
+from ..values import Count, Integer, Natural, Positive, at_most
 from .decoder import Decoder
 from .names import Names
 from .parts import FeedForward, LatentAttention, Rope, Router
@@ -50,7 +50,7 @@ class DeepseekV3(Decoder):
     topk_group: Count = 4
     norm_topk_prob: bool = True
     routed_scaling_factor: Positive = 2.5
-    num_nextn_predict_layers: Literal[0, 1] = 1  # a last layer that does not train; an export copies it
+    num_nextn_predict_layers: Annotated[Natural, at_most(1)] = 1  # a last layer, which only an export reads
     # transformers takes these for granted, but other readers of an export need them.
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
@@ -102,4 +102,5 @@ class DeepseekV3(Decoder):
         return self.experts_of(router, self.moe_intermediate_size, self.moe_intermediate_size * self.n_shared_experts)
 
     def names(self) -> Names:
-        return replace(super().names(), kept=[f"layers.{self.num_hidden_layers}.*"] * self.num_nextn_predict_layers)
+        kept = [f"layers.{self.num_hidden_layers}.*"] * self.num_nextn_predict_layers
+        return replace(super().names(), kept=kept, predictors="num_nextn_predict_layers")

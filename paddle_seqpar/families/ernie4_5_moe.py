@@ -80,4 +80,4 @@ class ErnieMoe(Ernie):
         )
 
     def names(self) -> Names:
-        return replace(super().names(), kept=("mtp*",), in_rows=(_BIAS,))
+        return replace(super().names(), kept=("mtp*",), predictors="num_nextn_predict_layers", in_rows=(_BIAS,))

@@ -59,6 +59,7 @@ class Names:
     optional: tuple[str, ...] = ()  # starts of the names of parameters that the files may lack
     # Patterns, as in `unused`, of tensors that an export copies unchanged. It then spells all names as its source does.
     kept: Sequence[str] = ()
+    predictors: str = ""  # the field that counts the layers among those which predict further tokens
     transposes: bool = True  # whether a linear layer's weight is stored as [out, in]
     transposes_stacks: bool = True  # the same, for the experts'
     loaded: Mapping[str, str] = field(default_factory=dict)  # the entries that differ in a loaded model

@@ -94,7 +94,8 @@ class Qwen35Text(Decoder):
         return self.branch("linear_attention", self.delta_net()) if is_linear else attention, mlp
 
     def names(self) -> Names:
-        return replace(super().names(), prefixes=("model.language_model.", "model."), kept=("visual.*", "mtp.*"))
+        prefixes, kept = ("model.language_model.", "model."), ("visual.*", "mtp.*")
+        return replace(super().names(), prefixes=prefixes, kept=kept, predictors="mtp_num_hidden_layers")
 
 
 class Qwen35(Wrapped, Qwen35Text):

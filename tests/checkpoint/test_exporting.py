@@ -1,17 +1,20 @@
 import json
 import os
+import shutil
 import tracemalloc
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import paddle_seqpar as sp
 from paddle_seqpar.checkpoint.huggingface import files
+from paddle_seqpar.cli.main import main
 from paddle_seqpar.config import files as config_file
 from tests.checkpoint.stored_models import FIELDS, LLAMA, as_stored, naming, stored_tensors, write_model
 from tests.models.whole import whole
 from tests.ranks import run_on_ranks
+from tests.tiny import tiny
 
 from ..training.support import token_batch
 
@@ -39,6 +42,38 @@ def test_pretrained_weights_come_back_as_they_were(family, tmp_path):
     assert all(name in load_file(out / file) for name, file in file_of.items()) and len(set(file_of.values())) > 1
     assert read(out / "config.json")["torch_dtype"] == "bfloat16"
     assert sp.build_model(naming(out)).architecture == sp.build_model(config).architecture
+
+
+@pytest.mark.parametrize(
+    ("family", "predictor", "count", "lost"),
+    [
+        ("deepseek_v3", "model.layers.2.enorm.weight", "num_nextn_predict_layers", "."),
+        ("ernie4_5_moe", "model.mtp_emb_norm.0.weight", "num_nextn_predict_layers", "model.safetensors"),
+        ("qwen3_next", "mtp.norm.weight", "mtp_num_hidden_layers", "."),
+    ],
+)
+def test_predictor_layers_are_left_out_only_when_asked(family, predictor, count, lost, tmp_path, monkeypatch, capsys):
+    def save(config, name):
+        sp.Engine(sp.build_model(config), config).save(name)
+
+    def export(folder, *flags):
+        return main(["export", "tuned", "--export_dir", folder, *flags])
+
+    monkeypatch.chdir(tmp_path)
+    save({"model": tiny(family)}, "first")
+    sp.export("first", base := tmp_path / "base")
+    trained = load_file(base / "model.safetensors")
+    save_file(whole := trained | {predictor: np.arange(24, dtype="float32")}, base / "model.safetensors")
+    save(naming(base), "tuned")
+    shutil.copytree(base, "moved")
+    (shutil.rmtree if lost == "." else os.remove)(base / lost)
+
+    assert export("out") == 1 and not os.path.exists("out")
+    assert f"--model.{count} 0" in capsys.readouterr().err
+    assert export("whole", "--model_name_or_path", "moved") == export("out", f"--model.{count}", "0") == 0
+    assert_holds(tmp_path / "whole", whole)
+    assert_holds(tmp_path / "out", trained)
+    assert read(tmp_path / "out/config.json")[count] == 0
 
 
 def test_the_chat_template_and_its_end_of_turn_are_exported(tmp_path):

@@ -138,7 +138,7 @@ def test_a_released_config_is_read_and_written_back_with_its_rotary_sections(tmp
 
 
 @on_ranks()
-def test_a_bf16_run_exports_its_float32_weights_unrounded_and_needs_its_base_only_for_a_vision_tower():
+def test_a_bf16_run_exports_its_float32_weights_unrounded_and_needs_its_base_for_a_vision_tower():
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
 
@@ -163,7 +163,7 @@ def test_a_bf16_run_exports_its_float32_weights_unrounded_and_needs_its_base_onl
             for base in ("base", "wrapped")
         )
         shutil.rmtree(root / "base")
-        found = exported(alone, "out")
+        found = exported({"resume_from_checkpoint": str(alone), "model": {"mtp_num_hidden_layers": 0}}, "out")
         assert len(exact) == 2 and found["model.norm.weight"].itemsize == 2
         np.testing.assert_equal({name: found[name] for name in exact}, exact)
 
