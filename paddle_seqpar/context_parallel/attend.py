@@ -8,9 +8,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import paddle
+
+from .. import distributed
 from ..offload import ChunkedTensor, Offload, Store, open_store
 from ..schedule.chunks import ahead
+from .arguments import check_layout
 from .fpdt import FPDT, AttentionInput
+from .layout import SequenceLayout
 from .pairs import AttentionOptions
 
 
@@ -40,10 +45,24 @@ def attend(
     return results
 
 
-def store_for(offload: Offload) -> Store:
-    """Without a store of its own, attention uses that of the `recompute` around it."""
-    saved = _saved.get()
-    return saved.store if saved is not None and offload is None else open_store(offload)
+@contextmanager
+def agreed_call(
+    caller: str, layout: SequenceLayout, offload: Offload
+) -> Iterator[tuple[Store, dict[str, Any], dict[str, Any]]]:
+    """A block that checks a public call's arguments. If one rank fails in it or notes other facts, all raise.
+
+    Gives the store, a dict for the facts that all ranks must share, and one for those that may differ over mp.
+    Without a store of its own, the call uses that of the `recompute` around it.
+    """
+    check_layout(layout, "layout")
+    with (
+        distributed.agreement(layout.mp_group, caller) as facts,
+        distributed.agreement(layout.group, caller) as sep_facts,
+    ):
+        saved = _saved.get()
+        yield saved.store if saved is not None and offload is None else open_store(offload), facts, sep_facts
+        facts.update(grad_enabled=paddle.is_grad_enabled())
+        sep_facts.update(facts)
 
 
 class SavedAttention:

@@ -9,7 +9,6 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import distributed
 from ..errors import UsageError
 from ..kernels import autocast_dtype, cast
 from ..offload import Offload, Store
@@ -17,7 +16,7 @@ from ..schedule.heads import Heads
 from ..schedule.masks import Mask
 from ..stages.stage import join, split
 from .arguments import check_bias_and_sinks, check_layout, check_options, check_qkv, documents_from, one_document
-from .attend import attend, store_for
+from .attend import agreed_call, attend
 from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, check_order
 from .pairs import AttentionOptions
@@ -116,18 +115,13 @@ def attend_as_agreed(
     shared_mask: Any,
 ) -> Any:
     """Attend, once every rank has checked its arguments in `describe` and all have the same."""
-    check_layout(layout, "layout")
-    with (
-        distributed.agreement(layout.mp_group, caller) as mp_facts,
-        distributed.agreement(layout.group, caller) as facts,
-    ):
-        store = store_for(offload)
+    with agreed_call(caller, layout, offload) as (store, facts, sep_facts):
         sequences, options = describe(store)
         if shared is None and shared_mask is not None:
             raise UsageError("shared_mask was given without shared=(q, k, v)")
         joint = None if shared is None else SharedTokens(layout, options, shared, shared_mask, store)
         mask = next(iter(options.masks.values()))
-        mp_facts.update(
+        facts.update(
             layouts=[sequence.layout for sequence in sequences],
             batch=options.batch,
             causal=mask.causal,
@@ -136,15 +130,12 @@ def attend_as_agreed(
             dropout=float(options.dropout),
             has_bias=options.bias is not None,
             has_sinks=options.sinks is not None,
-            grad_enabled=paddle.is_grad_enabled(),
             document_ids=[each and each.digest for each in (mask.query_documents, mask.key_documents)],
             startend_row_indices=mask.row_indices and mask.row_indices.digest,
             shared_mask=joint and [joint.real.shape, zlib.crc32(joint.real.tobytes())],
         )
         dtype = sequences[0].inputs[0].shapes[0][1]
-        facts.update(
-            mp_facts, heads=options.heads, head_dim=options.head_dim, v_head_dim=options.value_dim, dtype=dtype
-        )
+        sep_facts.update(heads=options.heads, head_dim=options.head_dim, v_head_dim=options.value_dim, dtype=dtype)
         for sequence in sequences:
             check_order(sequence.layout)
     if joint is not None:

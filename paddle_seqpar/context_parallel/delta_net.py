@@ -21,8 +21,8 @@ from ..sequence_parallel.linear import ColumnLinear, RowSequenceParallelLinear
 from ..sequence_parallel.linear_ops import gather_tokens
 from ..sequence_parallel.shards import create_weight_shard, describe_shards
 from ..stages.stage import join, split
-from .arguments import check_layout, check_options, documents_from, own_tokens
-from .attend import store_for
+from .arguments import check_options, documents_from, own_tokens
+from .attend import agreed_call
 from .delta_share import DeltaOptions
 from .fpdt import AttentionInput
 from .layout import SequenceLayout, check_axis, check_order, positive_int
@@ -193,19 +193,14 @@ def _run_as_agreed(
     offload: Offload,
 ) -> Tensor:
     """Run the loop, once every rank has checked its arguments in `describe` and all have the same."""
-    check_layout(layout, "layout")
-    with (
-        distributed.agreement(layout.mp_group, caller) as mp_facts,
-        distributed.agreement(layout.group, caller) as facts,
-    ):
-        store = store_for(offload)
+    with agreed_call(caller, layout, offload) as (store, facts, sep_facts):
         sequence, options = describe(store)
         options.check(layout.group.nranks)
         (rows, *_), dtype = sequence.inputs[0].shapes[0]
         documents = documents_from(document_ids, rows, layout)
-        mp_facts.update(layout=layout, batch=rows, document_ids=documents and documents.digest)
-        mp_facts.update(scale=options.scale, l2_norm=options.l2_norm, grad_enabled=paddle.is_grad_enabled())
-        facts.update(mp_facts, heads=options.heads, key_dim=options.key_dim, value_dim=options.value_dim, dtype=dtype)
+        facts.update(layout=layout, batch=rows, document_ids=documents and documents.digest)
+        facts.update(scale=options.scale, l2_norm=options.l2_norm)
+        sep_facts.update(heads=options.heads, key_dim=options.key_dim, value_dim=options.value_dim, dtype=dtype)
         check_order(layout)
     lineage = Lineage(rows, layout.seq_len, documents)
     return join(Recurrence(sequence, options, lineage, layers, store, bool(layers), on_device=True).run()[0], 1)
