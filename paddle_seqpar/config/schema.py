@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from pydantic import Field, model_validator
@@ -70,12 +71,12 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKe
 
     @property
     def architecture(self) -> Architecture:
-        return self._family().architecture()
+        return self._described[1]
 
     @property
     def hf_fields(self) -> dict[str, Any]:
         """The model as a complete config.json, which is also a valid `model:`."""
-        return self._family().config_json()
+        return self._described[0].config_json()
 
     @property
     def tokenizer_source(self) -> str:
@@ -105,6 +106,12 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKe
     def world_size(self) -> int:
         """The ranks that the degrees ask for."""
         return math.prod(self._degrees().values())
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Config:
+        copy = super().model_copy(update=update, deep=deep)
+        if ModelKeys.model_fields.keys() & (update or {}):
+            vars(copy).pop("_described", None)
+        return copy
 
     def require(self, purpose: str, *keys: str) -> None:
         for name in keys:
@@ -181,8 +188,8 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKe
             conditions["early_stopping_patience"] = not self.eval_steps, "without eval_steps, only the end is evaluated"
         unmet = {}
         if self.has_model:
-            family = self._family()
-            model, unmet = family.architecture(), unused_fields(self.model, family, self.dtype)
+            family, model = self._described
+            unmet = unused_fields(self.model, family, self.dtype)
             conditions |= {
                 "mlm_probability": (
                     model.task not in ("masked_lm", "seq2seq_lm"),
@@ -200,6 +207,12 @@ class Config(OutputKeys, StepKeys, MemoryKeys, LayoutKeys, DataKeys, ObjectiveKe
 
     def _degrees(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in LayoutKeys.model_fields if name.endswith("parallel_size")}
+
+    @cached_property
+    def _described(self) -> tuple[Family, Architecture]:
+        """config.json is read once, so a config means one model for as long as it lives."""
+        family = self._family()
+        return family, family.architecture()
 
     def _family(self) -> Family:
         if not self.has_model:

@@ -164,6 +164,17 @@ def test_overrides_win_over_aliases_and_leave_their_source_alone():
     assert source["model"] == MODEL
 
 
+def test_config_json_is_read_once_and_again_for_a_copy_with_another_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 2}')
+    config = load_config({"model_name_or_path": tmp_path})
+    assert config == load_config({"model_name_or_path": tmp_path})
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 3}')
+    assert config.model_copy(update={"seed": 1}).architecture is config.architecture
+    assert config.architecture.num_layers == config.hf_fields["num_hidden_layers"] == 2
+    assert config.model_copy(update={"model": {"num_hidden_layers": 4}}).architecture.num_layers == 4
+    assert config.model_copy(update={"tokenizer": "bytes"}).architecture.eos_token_ids == (256,)
+
+
 def test_the_default_length_is_within_the_models_range():
     assert load_config({"model": MODEL}).sequence_length == 2048
     assert (
