@@ -10,21 +10,9 @@ from pydantic import Field
 from ..errors import UsageError
 from ..values import Count, Fraction, Integer, LowerCase, Natural, Positive
 from .architecture import Architecture
-from .family import Family, HiddenAct, activation_of, head_size
+from .family import Family, HiddenAct, activation_of, multi_head_attention
 from .names import Names, in_blocks
-from .parts import (
-    Activation,
-    Attention,
-    Block,
-    Branch,
-    Dense,
-    Embedding,
-    LanguageHead,
-    LayerNorm,
-    Linear,
-    Part,
-    Placement,
-)
+from .parts import Activation, Block, Branch, Dense, Embedding, LanguageHead, LayerNorm, Linear, Part, Placement
 from .parts.cost import Extent
 
 ProblemType = Literal["regression", "single_label_classification", "multi_label_classification"]
@@ -155,15 +143,7 @@ class Bert(Family):
     def architecture(self) -> Architecture:
         hidden, heads, rate = self.hidden_size, self.num_attention_heads, self.hidden_dropout_prob
         norm, table, outputs = LayerNorm(hidden, self.layer_norm_eps), self.padded_table(hidden), self._outputs()
-        sizes: dict[str, Any] = {
-            "hidden": hidden,
-            "heads": heads,
-            "kv_heads": heads,
-            "head_dim": head_size(hidden, heads),
-        }
-        attention = Attention(
-            **sizes, causal=False, qkv_bias=True, out_bias=True, dropout=self.attention_probs_dropout_prob
-        )
+        attention = multi_head_attention(hidden, heads, self.attention_probs_dropout_prob, causal=False)
         mlp = Dense(hidden, self.intermediate_size, activation_of(self.hidden_act), gated=False, bias=True)
         branches = (
             Branch("attention", attention, sum_norm=norm, dropout=rate),

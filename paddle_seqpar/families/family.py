@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from ..errors import UsageError
 from ..values import Count, Integer, LowerCase, Settings
 from .architecture import Architecture
-from .parts import TokenTable
+from .parts import Attention, TokenTable
 
 _SPECIAL_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -110,3 +110,9 @@ def head_size(hidden_size: int, heads: int) -> int:
     if hidden_size % heads:
         raise UsageError(f"the model's hidden size {hidden_size} must be a multiple of its {heads} attention heads")
     return hidden_size // heads
+
+
+def multi_head_attention(hidden: int, heads: int, dropout: float, causal: bool = True) -> Attention:
+    """As in the first Transformer: the heads divide the hidden size, each has its own keys, and linears have biases."""
+    sizes: dict[str, Any] = {"hidden": hidden, "heads": heads, "kv_heads": heads, "head_dim": head_size(hidden, heads)}
+    return Attention(**sizes, causal=causal, qkv_bias=True, out_bias=True, dropout=dropout)

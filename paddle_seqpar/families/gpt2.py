@@ -6,18 +6,9 @@ from typing import Any, ClassVar
 
 from ..values import Count, Fraction, Integer, Positive
 from .architecture import Architecture
-from .family import Family, HiddenAct, activation_of, head_size
+from .family import Family, HiddenAct, activation_of, multi_head_attention
 from .names import Names, in_blocks
-from .parts import (
-    Attention,
-    Block,
-    Branch,
-    Dense,
-    Embedding,
-    LanguageHead,
-    LayerNorm,
-    TokenTable,
-)
+from .parts import Block, Branch, Dense, Embedding, LanguageHead, LayerNorm, TokenTable
 
 _BLOCK_NAMES = {
     "attention_norm": "ln_1",
@@ -67,15 +58,9 @@ class GPT2(Family):
     layer_norm_epsilon: Positive = 1e-5
 
     def architecture(self) -> Architecture:
-        hidden, heads = self.n_embd, self.n_head
+        hidden = self.n_embd
         norm, table = LayerNorm(hidden, self.layer_norm_epsilon), TokenTable(self.vocab_size, hidden)
-        sizes: dict[str, Any] = {
-            "hidden": hidden,
-            "heads": heads,
-            "kv_heads": heads,
-            "head_dim": head_size(hidden, heads),
-        }
-        attention = Attention(**sizes, qkv_bias=True, out_bias=True, dropout=self.attn_pdrop)
+        attention = multi_head_attention(hidden, self.n_head, self.attn_pdrop)
         mlp = Dense(hidden, self.n_inner or 4 * hidden, activation_of(self.activation_function), gated=False, bias=True)
         parts = {"attention": attention, "mlp": mlp}
         branches = (Branch.pre_norm(name, part, norm, self.resid_pdrop) for name, part in parts.items())

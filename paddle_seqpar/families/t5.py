@@ -12,18 +12,7 @@ from ..values import Count, Fraction, Integer, LowerCase, Natural, Positive
 from .architecture import Architecture
 from .family import Family, HiddenAct, activation_of
 from .names import Names, in_blocks
-from .parts import (
-    Attention,
-    Block,
-    Branch,
-    Dense,
-    Embedding,
-    LanguageHead,
-    Part,
-    Placement,
-    RMSNorm,
-    TokenTable,
-)
+from .parts import Attention, Block, Branch, Dense, Embedding, LanguageHead, Part, Placement, RMSNorm, TokenTable
 from .parts.cost import Extent
 
 FeedForwardProj = Literal[
