@@ -20,6 +20,7 @@ from ..config.files import read_json
 from ..config.hub import MODEL_FILES, PROCESSOR_FILES, generation_defaults, model_folder
 from ..config.schema import Config, ConfigSource
 from ..data import load_tokenizer
+from ..data.objectives import objective_data
 from ..data.prompts import chat_stops, special_ids
 from ..durable import publish
 from ..errors import UsageError
@@ -177,7 +178,7 @@ def _check_peft_can_load(config: Config, adapters: AdapterWeights, tokens: int) 
     if not config.model_name_or_path:
         raise refusal("its base weights were drawn from a seed")
     ours, stored, pretrained = config.architecture, stored_architecture(config), PretrainedWeights.of(config)
-    base = dataclasses.replace(stored, head=ours.head).facts() if ours.task == "classification" else stored.facts()
+    base = (dataclasses.replace(stored, head=ours.head) if objective_data(config).has_own_head else stored).facts()
     for field, value in ours.facts().items():
         if value != base.get(field) and field not in _NOT_OF_THE_BASE:
             raise refusal(f"{field} is {brief(value)} here and {brief(base.get(field))} in the base model")

@@ -82,7 +82,7 @@ def with_saved_head(config: Config, checkpoint: Path | None) -> Config:
     grew = saved.get("vocab_size", 0) > config.architecture.vocab_size
     if grew and config.model_name_or_path and "vocab_size" not in own:
         head["vocab_size"] = saved["vocab_size"]
-    if "num_labels" in saved and config.architecture.task in ("masked_lm", "classification"):
+    if "num_labels" in saved and "problem_type" in ours:  # the family can classify
         head |= {name: saved.get(name) for name in ("num_labels", "problem_type", "id2label") if name not in own}
         if own & {"id2label", "label2id"}:
             head["id2label"] = ours.get("id2label")

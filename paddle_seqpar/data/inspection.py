@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,10 +17,9 @@ from ..requirements import MissingPackageError
 from ..schedule.order import round_up
 from .documents import data_rows
 from .files import DataFiles
-from .indexed import IGNORED_LABEL, Ids
+from .indexed import Ids
 from .objectives import objective_data
 from .objectives.base import GroupedData, ObjectiveData, Sample
-from .objectives.preference import ANSWER_IDS
 from .readers import is_text_file
 from .tokenizer import load_tokenizer
 
@@ -28,47 +27,9 @@ _EDGE_TOKENS, _EDGE_LINES = 40, 6  # what is shown of each end of something long
 _MOST_TOKENS, _MOST_DOCUMENTS = 10**8, 10**5  # that are counted, which takes seconds
 
 
-class Excerpt(NamedTuple):
-    """A named part of a document. `ids` is int64 [length], and `trained` is bool [length]."""
-
-    name: str
-    ids: np.ndarray
-    trained: np.ndarray
-
-
-def _task(config: Config) -> str:
-    return config.architecture.task if config.has_model else "causal_lm"
-
-
-def _documents(task: str, sample: Sample) -> Iterator[list[Excerpt]]:
-    """Those of a sequence. A token is trained if the loss asks the model for it."""
-
-    def split(values: np.ndarray, numbers: str = "document_ids") -> list[np.ndarray]:
-        return np.split(values, np.flatnonzero(np.diff(sample[numbers])) + 1)
-
-    def given(name: str, ids: np.ndarray) -> Excerpt:
-        return Excerpt(name, ids, np.zeros(len(ids), bool))
-
-    inputs, labels = split(sample["input_ids"]), sample["labels"]
-    if task == "seq2seq_lm":
-        for source, target in zip(inputs, split(labels, "decoder_document_ids")):
-            yield [given("source", source), Excerpt("target", target, target != IGNORED_LABEL)]
-    elif task == "classification":
-        yield from ([given(f"label {label}", ids)] for ids, label in zip(inputs, labels.tolist()))
-    else:
-        answers = split(sample[ANSWER_IDS]) if ANSWER_IDS in sample else itertools.repeat(None)
-        for ids, trained, parts in zip(inputs, split(labels != IGNORED_LABEL), answers):
-            trained[0] &= task == "masked_lm"  # a decoder has nothing to predict the first token from
-            if parts is None:
-                yield [Excerpt("", ids, trained)]
-            else:
-                names = enumerate(("prompt", "chosen", "rejected"))
-                yield [Excerpt(name, ids[parts == n], trained[parts == n]) for n, name in names]
-
-
 def sample_text(config: Config, sample: Sample, whole: bool = False) -> str:
     """A line for each stretch of trained or untrained tokens. Quoting shows line breaks and control codes."""
-    decode, documents = _decoder(config), list(_documents(_task(config), sample))
+    decode, documents = _decoder(config), list(objective_data(config).excerpts(sample))
     blocks = []
     for number, excerpts in enumerate(documents if whole else documents[:1], 1):
         stretches = [(each, span) for each in excerpts for span in _stretches(each.trained)]
@@ -120,12 +81,12 @@ class Totals:
 
 def count(config: Config, samples: Iterator[Sample]) -> Totals:
     """`samples` are in the order of training. Of large data, only the first are counted."""
-    totals, rows, task = Totals(), config.per_device_train_batch_size, _task(config)
+    totals, rows, objective = Totals(), config.per_device_train_batch_size, objective_data(config)
     sep, mp, documents = config.sep_parallel_size, config.tensor_model_parallel_size, 0
     while (
         totals.tokens < _MOST_TOKENS and documents < _MOST_DOCUMENTS and (batch := [*itertools.islice(samples, rows)])
     ):
-        for excerpts in (document for sample in batch for document in _documents(task, sample)):
+        for excerpts in (document for sample in batch for document in objective.excerpts(sample)):
             totals.lengths[length := sum(len(each.ids) for each in excerpts)] += 1
             totals.trained += sum(int(each.trained.sum()) for each in excerpts)
             totals.tokens, documents = totals.tokens + length, documents + 1

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from ..config.schema import Config
+from ..data.objectives import objective_data
 from ..families.architecture import Architecture
 from ..families.parts import Block, Placement
 from ..families.parts.cost import FLOAT32, Cost
@@ -134,8 +135,7 @@ class Run:
 
     @property
     def predicted_share(self) -> float:
-        """Of the tokens, those that get logits."""
-        return {"classification": 0, "masked_lm": self.config.mlm_probability}.get(self.model.task, 1)
+        return objective_data(self.config).predicted_share
 
     @property
     def vocabulary_columns(self) -> int:

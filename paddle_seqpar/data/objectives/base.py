@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -14,12 +14,24 @@ import numpy as np
 from ...schedule.masks import PADDING, Documents
 from ..documents import DocumentWriter
 from ..files import DataFiles
-from ..indexed import Corpus, CorpusWriter, Ids
+from ..indexed import IGNORED_LABEL, Corpus, CorpusWriter, Ids
 from ..packing import Limits, Passage, cut_documents, read_passage, write_plan
 from ..shares import Share
 
 Sample = dict[str, np.ndarray]  # the arrays of one sequence
 Batch = dict[str, np.ndarray]  # samples, padded and stacked
+
+
+class Excerpt(NamedTuple):
+    """A named part of a document. `ids` is int64 [length], and `trained` is bool [length]."""
+
+    name: str
+    ids: np.ndarray
+    trained: np.ndarray
+
+    @classmethod
+    def untrained(cls, name: str, ids: np.ndarray) -> Excerpt:
+        return cls(name, ids, np.zeros(len(ids), bool))
 
 
 class BatchExtent:
@@ -41,6 +53,13 @@ class ObjectiveData(DocumentWriter):
 
     needs_tokenizer: ClassVar[bool] = False  # even for data that is tokenized already
     has_reference: ClassVar[bool] = False  # whether the loss compares the model with its starting weights
+    has_own_head: ClassVar[bool] = False  # whether its head takes the place of the pretrained model's
+    predicts_next: ClassVar[bool] = True  # whether a token is predicted from those before it, so the first never is
+
+    @property
+    def predicted_share(self) -> float:
+        """Of the tokens, the most that get logits."""
+        return 1
 
     @cached_property
     def limits(self) -> Limits:
@@ -71,6 +90,13 @@ class ObjectiveData(DocumentWriter):
     def sample(self, passages: list[Any], seed: int) -> Sample:
         """The arrays that the model trains on. What is random depends only on the seed."""
         raise NotImplementedError
+
+    def excerpts(self, sample: Sample) -> Iterator[list[Excerpt]]:
+        """The parts of each of its documents. A token is trained if the loss asks the model for it."""
+        for ids, labels in zip(unpacked(sample, "input_ids"), unpacked(sample, "labels")):
+            trained = labels != IGNORED_LABEL
+            trained[0] &= not self.predicts_next
+            yield [Excerpt("", ids, trained)]
 
     def probe(self, batch: Batch) -> Batch:
         """As little of a batch as shows whether the weights still work."""
@@ -138,6 +164,11 @@ def packed(documents: list[Sample], **numbered: str) -> Sample:
     for name, like in {"document_ids": "input_ids", **numbered}.items():
         row[name] = np.repeat(np.arange(len(documents), dtype=np.int64), [len(each[like]) for each in documents])
     return row
+
+
+def unpacked(sample: Sample, name: str, numbers: str = "document_ids") -> list[np.ndarray]:
+    """Each document's part of one array."""
+    return np.split(sample[name], np.flatnonzero(np.diff(sample[numbers])) + 1)
 
 
 def joined(*parts: Sequence[int] | np.ndarray) -> np.ndarray:

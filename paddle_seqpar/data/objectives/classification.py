@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from ..indexed import CorpusWriter
 from ..packing import Passage
 from ..readers import Row
-from .base import Room, Sample, packed
+from .base import Excerpt, Room, Sample, packed, unpacked
 from .framed import ExampleData
 from .labels import LabelEncoder
 
@@ -18,7 +19,11 @@ from .labels import LabelEncoder
 class ClassificationData(ExampleData):
     """A group is a text, its pair (which may be empty), and a document whose labels hold the label's float32 bits."""
 
-    group_size, needs = 3, "text and label"
+    group_size, needs, has_own_head = 3, "text and label", True
+
+    @property
+    def predicted_share(self) -> float:
+        return 0
 
     @cached_property
     def _labels(self) -> LabelEncoder:
@@ -31,6 +36,10 @@ class ClassificationData(ExampleData):
     def sample(self, passages: list[list[Passage]], seed: int) -> Sample:
         """input_ids, token_type_ids and document_ids [length]; labels [documents] or [documents, num_labels]."""
         return packed([self._document(*group) for group in passages])
+
+    def excerpts(self, sample: Sample) -> Iterator[list[Excerpt]]:
+        for ids, label in zip(unpacked(sample, "input_ids"), sample["labels"].tolist()):
+            yield [Excerpt.untrained(f"label {label}", ids)]
 
     def _document(self, text: Passage, pair: Passage, stored: Passage) -> Sample:
         first, second, _ = self._kept(len(text.tokens), len(pair.tokens))

@@ -18,6 +18,12 @@ _MASKED_SHARE, _REPLACED_SHARE = 0.8, 0.1  # of the chosen tokens; the others st
 class MaskedLMData(FramedData):
     """Each passage is cut in two, at the end of a sentence if it has one, and half are swapped."""
 
+    predicts_next = False
+
+    @property
+    def predicted_share(self) -> float:
+        return self.config.mlm_probability
+
     @cached_property
     def _mask(self) -> int:
         name = self.tokenizer.special_tokens.get("mask_token", "[MASK]")

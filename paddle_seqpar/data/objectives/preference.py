@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ from ..indexed import IGNORED_LABEL, CorpusWriter
 from ..messages import read_messages
 from ..packing import Passage
 from ..readers import Row, is_text_file, messages_in
-from .base import Batch, BatchExtent, GroupedData, ObjectiveData, Room, Sample, joined, packed
+from .base import Batch, BatchExtent, Excerpt, GroupedData, ObjectiveData, Room, Sample, joined, packed, unpacked
 
 ANSWER_IDS = "answer_ids"  # 0 in a pair's prompt, 1 in its chosen answer and 2 in its rejected one
 LEFT_OUT = "pairs of more tokens than max_seq_len"  # how the note on them starts
@@ -62,6 +63,11 @@ class PreferenceData(GroupedData):
             for pair in passages
         ]
         return packed(documents)
+
+    def excerpts(self, sample: Sample) -> Iterator[list[Excerpt]]:
+        for [(_, ids, trained)], parts in zip(super().excerpts(sample), unpacked(sample, ANSWER_IDS)):
+            names = enumerate(("prompt", "chosen", "rejected"))
+            yield [Excerpt(name, ids[parts == n], trained[parts == n]) for n, name in names]
 
     def extent(self, batch: Batch) -> BatchExtent:
         """A token of the rejected answer does not see the chosen one, which lies between it and the prompt."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +12,14 @@ import numpy as np
 from ...schedule.masks import Documents
 from ..documents import first_row
 from ..files import DataFiles
-from ..indexed import CorpusWriter
+from ..indexed import IGNORED_LABEL, CorpusWriter
 from ..readers import Row
-from .base import Batch, BatchExtent, ObjectiveData, Room, Sample, joined, packed
+from .base import Batch, BatchExtent, Excerpt, ObjectiveData, Room, Sample, joined, packed, unpacked
 from .framed import ExampleData, FramedData
 
 
 class Seq2SeqData(FramedData):
-    """TokenRange corruption, unless the files have sources and targets."""
+    """Span corruption, unless the files have sources and targets."""
 
     segments = 1
 
@@ -34,6 +35,10 @@ class Seq2SeqData(FramedData):
             for source, target in (self._source_and_target(passage, random) for passage in passages)
         ]
         return packed(documents, decoder_document_ids="labels")
+
+    def excerpts(self, sample: Sample) -> Iterator[list[Excerpt]]:
+        for source, target in zip(unpacked(sample, "input_ids"), unpacked(sample, "labels", "decoder_document_ids")):
+            yield [Excerpt.untrained("source", source), Excerpt("target", target, target != IGNORED_LABEL)]
 
     def extent(self, batch: Batch) -> BatchExtent:
         target = super().extent(batch | {"document_ids": batch["decoder_document_ids"]})
