@@ -53,9 +53,9 @@ def build(name="llama", **keys):
     return sp.build_model({"model": MODELS[name], "chunk_size": 12, **keys})
 
 
-def build_family(name, **keys):
+def build_family(name, fields=None, **keys):
     """A family's tiny model, whose norms and biases are random too."""
-    model = build(model=tiny(name), **keys)
+    model = build(model=tiny(name, **fields or {}), **keys)
     for key, parameter in model.named_parameters():
         if parameter.ndim == 1:
             noise = np.random.default_rng(zlib.crc32(key.encode())).normal(0, 0.2, own_part(parameter).whole_shape)

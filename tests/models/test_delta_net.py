@@ -76,11 +76,16 @@ def test_a_mask_that_no_state_can_follow_is_refused(bounds):
         build()(IDS, attn_mask_startend_row_indices=indices)
 
 
+@pytest.mark.parametrize(("precision", "eps", "tolerance"), [("bf16", 1e-3, 0.1), ("fp16", 1e-6, 3e-2)])
 @on_ranks(mp=2, sep=2)
-def test_half_precision_and_frozen_weights():
-    model = build(fp16=True, recompute=True)
+def test_half_precision_and_frozen_weights(precision, eps, tolerance):
+    """A head so small can give almost zero, whose norm magnifies rounding up to the limit that eps sets.
+
+    At 1e-6, the reference's own gradients move by 0.11 if only its q, k and v are rounded to bfloat16.
+    """
+    model = build(fields={"rms_norm_eps": eps}, recompute=True, **{precision: True})
     model.layers[0].linear_attention.k_conv.stop_gradient = True
-    check_against_plain(model, 3e-2)
+    check_against_plain(model, tolerance)
 
 
 @on_ranks()
