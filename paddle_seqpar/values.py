@@ -48,6 +48,12 @@ def at_most(limit: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _false(value: bool) -> bool:
+    if value:
+        raise ValueError("only false is supported")
+    return value
+
+
 def _integer(value: Any) -> Any:
     """Also takes 1e6."""
     if isinstance(value, str) and "e" in value.lower():
@@ -91,6 +97,7 @@ Real = Annotated[float, BeforeValidator(_number), AfterValidator(_fits_float32)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number), AfterValidator(_fits_float32)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number), AfterValidator(_fits_float32)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number), AfterValidator(_fits_float32)]
+Off = Annotated[bool, AfterValidator(_false)]  # unlike Literal[False], it takes the text that YAML and flags give
 UserPath = Annotated[Path, BeforeValidator(expand_path)]
 NameOrPath = Annotated[str, BeforeValidator(expand_path)]
 LowerCase = BeforeValidator(lower_case)

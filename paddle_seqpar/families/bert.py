@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from ..errors import UsageError
-from ..values import Count, Fraction, Integer, LowerCase, Natural, Positive
+from ..values import Count, Fraction, Integer, LowerCase, Natural, Off, Positive
 from .architecture import Architecture
 from .family import Family, HiddenAct, activation_of, multi_head_attention
 from .names import Names, in_blocks
@@ -104,7 +104,7 @@ class Bert(Family):
     hidden_dropout_prob: Fraction = 0.1
     attention_probs_dropout_prob: Fraction = 0.1
     classifier_dropout: Fraction | None = None
-    is_decoder: Literal[False] = Field(default=False, exclude=True)
+    is_decoder: Off = Field(default=False, exclude=True)
     architectures: list[str] | None = Field(default=None, exclude=True)
     num_labels: Annotated[Count, Field(le=MAX_LABELS)] | None = None
     problem_type: Annotated[ProblemType, LowerCase] | None = None

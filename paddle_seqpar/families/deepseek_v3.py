@@ -54,7 +54,7 @@ class DeepseekV3(Decoder):
     # transformers takes these for granted, but other readers of an export need them.
     scoring_func: Literal["sigmoid"] = "sigmoid"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
-    moe_layer_freq: Literal[1] = 1
+    moe_layer_freq: Annotated[Count, at_most(1)] = 1
 
     def rope(self, layer: int) -> Rope:
         return replace(super().rope(layer), dim=self.qk_rope_head_dim, interleaved=self.rope_interleave)

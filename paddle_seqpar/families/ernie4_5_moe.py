@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
-from ..values import Count, Integer, Natural, NonNegative, Positive
+from ..values import Count, Integer, Natural, NonNegative, Off, Positive
 from .ernie4_5 import Ernie
 from .names import Names
 from .parts import FeedForward, Router
@@ -50,7 +50,7 @@ class ErnieMoe(Ernie):
     num_attention_heads: Count = 20
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = None
-    use_bias: Literal[False] | None = False
+    use_bias: Off | None = False
     moe_intermediate_size: Count = 1536
     moe_k: Count = 6
     moe_num_experts: Count = 64

@@ -6,8 +6,10 @@ from hypothesis import strategies as st
 
 from paddle_seqpar.config.files import MAX_CONFIG_BYTES, parse_yaml
 from paddle_seqpar.config.keys import OTHER_NAMES
+from paddle_seqpar.config.model import resolve_family
 from paddle_seqpar.config.schema import Config, load_config
 from paddle_seqpar.errors import UsageError
+from paddle_seqpar.families import FAMILIES
 
 MODEL = {"model_type": "llama", "hidden_size": 72, "num_attention_heads": 6, "intermediate_size": 100}
 CLEAN = "learning_rate: 0.0001\nmax_seq_len: 1000\nbf16: true\noffload: disk\noutput_dir: données/a b\n"
@@ -162,6 +164,13 @@ def test_overrides_win_over_aliases_and_leave_their_source_alone():
     config = load_config(source, {"max_seq_len": 16, "model.hidden_size": 36, "lr_multipliers.layers.0.*": 2})
     assert (config.max_seq_len, config.architecture.hidden_size, config.lr_multipliers) == (16, 36, {"layers.0.*": 2})
     assert source["model"] == MODEL
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_numbers_and_switches_may_be_typed_as_text(name):
+    fields = {key: x.default for key, x in FAMILIES[name].model_fields.items() if isinstance(x.default, int | float)}
+    typed = {key: str(value).lower() for key, value in fields.items()}
+    assert resolve_family(typed | {"model_type": name}, None) == resolve_family(fields | {"model_type": name}, None)
 
 
 def test_config_json_is_read_once_and_again_for_a_copy_with_another_model(tmp_path):
