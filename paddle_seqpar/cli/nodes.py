@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-import socket
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from ..compat.sockets import LOOPBACK, reserved_port
+from ..compat.sockets import LOOPBACK, address_towards, reserved_port
 from ..errors import UsageError
 from .ranks import is_launched, threads_per_rank
 
@@ -68,12 +67,10 @@ def rank_variables(rank: int, world_size: int, local_size: int, master: str, own
 
 def _endpoint_towards(master: str) -> str:
     host, port = master.split(":")
-    with socket.socket(type=socket.SOCK_DGRAM) as route:
-        try:
-            route.connect((host, int(port)))  # sends nothing
-        except OSError as error:
-            raise UsageError(f"cannot reach --master {master}: {error.strerror}; give node 0's address") from None
-        return f"{route.getsockname()[0]}:{port}"
+    try:
+        return f"{address_towards(host, int(port))}:{port}"
+    except OSError as error:
+        raise UsageError(f"cannot reach --master {master}: {error.strerror}; give node 0's address") from None
 
 
 def add_node_options(parser: ArgumentParser) -> None:

@@ -28,6 +28,18 @@ def on_loopback() -> bool:
     return all(re.fullmatch(r"(localhost|127\.0\.0\.1):\d+", each) for each in endpoints)
 
 
+def listener(port: int = 0) -> socket.socket:
+    """For the job's other ranks."""
+    return socket.create_server((LOOPBACK if on_loopback() else "", port), backlog=socket.SOMAXCONN)
+
+
+def address_towards(host: str, port: int) -> str:
+    """This machine's, on the network by which it reaches that host."""
+    with socket.socket(type=socket.SOCK_DGRAM) as route:
+        route.connect((host, port))  # sends nothing
+        return route.getsockname()[0]
+
+
 def starts_listening(host: str, port: int, seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while (left := deadline - time.monotonic()) > 0:

@@ -8,7 +8,6 @@ then waits without a limit.
 import atexit
 import ctypes
 import os
-import socket
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +21,7 @@ from paddle.distributed import collective
 from ..errors import CommunicationError, UsageError
 from .chatter import WARNING, glog_level
 from .gloo_timeout import timeout_seconds
-from .sockets import LOOPBACK, POLL_SECONDS, on_loopback, starts_listening, without_delay
+from .sockets import LOOPBACK, POLL_SECONDS, address_towards, listener, on_loopback, starts_listening, without_delay
 
 _stock_global_store = core.create_or_get_global_tcp_store
 _NAMESPACE = "_ZN3phi11distributed6detail"
@@ -47,7 +46,15 @@ def correct_global_store() -> None:
 
 
 def own_host() -> str:
-    return LOOPBACK if on_loopback() else os.environ["PADDLE_CURRENT_ENDPOINT"].rpartition(":")[0]
+    """Where other ranks reach this one. A launcher's guess may be wrong, as NCCL never uses it."""
+    host, port = _master()
+    own = address_towards(host, port)
+    return host if own.startswith("127.") else own  # a machine's own name often stands for its loopback
+
+
+def _master() -> tuple[str, int]:
+    host, port = (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]).split(":")
+    return LOOPBACK if on_loopback() else host, int(port)
 
 
 @cache
@@ -56,12 +63,11 @@ def global_store() -> Any:
     if collective._default_store is not None:  # the program has started Paddle's own
         return collective._default_store
     rank, size = int(os.environ["PADDLE_TRAINER_ID"]), int(os.environ["PADDLE_TRAINERS_NUM"])
-    host, port = (os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"].split(",")[0]).split(":")
-    host, seconds = LOOPBACK if on_loopback() else host, timeout_seconds()
+    (host, port), seconds = _master(), timeout_seconds()
     with ExitStack() as stack:
         if rank == 0:
-            stack.enter_context(serving(int(port)))
-        elif not starts_listening(host, int(port), seconds):
+            stack.enter_context(serving(port))
+        elif not starts_listening(host, port, seconds):
             raise CommunicationError(f"Rank 0 did not answer at {host}:{port} within {seconds:g} s. {_REMEDY}")
         with without_delay(), mock.patch.dict(os.environ, PADDLE_MASTER=f"{host}:{port}", PADDLE_TRAINER_ID="1"):
             store = _stock_global_store()
@@ -88,11 +94,11 @@ def serving(port: int = 0) -> Iterator[int]:
     except AttributeError:
         raise UsageError("Ranks cannot meet on this build of Paddle. Install Paddle 3.3 for Linux.") from None
     try:
-        listener = socket.create_server((LOOPBACK if on_loopback() else "", port), backlog=socket.SOMAXCONN)
+        listening = listener(port)
     except OSError as error:
         raise UsageError(f"Cannot listen on port {port}: {error.strerror}. Give --master another port.") from None
-    listener.setblocking(True)
-    port, descriptor = listener.getsockname()[1], listener.detach()
+    listening.setblocking(True)
+    port, descriptor = listening.getsockname()[1], listening.detach()
     create.restype = _UniquePointer
     server = ctypes.c_void_p(create(descriptor, 0, 0).target)
     start(server)

@@ -4,14 +4,12 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
-
-import numpy as np
-import paddle
 
 from ..errors import CommunicationError, StorageError, UsageError
 from ..schedule.seeds import derive_seed
-from .collectives import all_gather
+from .host_links import HostLinks
 from .mesh import Group
 
 
@@ -21,22 +19,29 @@ class RankFailed(CommunicationError):
 
 _SHARED_ERRORS = {"UsageError": UsageError, "StorageError": StorageError, "RankFailed": RankFailed}
 _FAILED = 0  # derive_seed never gives it
+_FAN_OUT = 16
 _is_repeat = ContextVar("is_repeat", default=False)
 
 
 def gather_json(value: Any, group: Group) -> list[Any]:
-    """Every rank's `value`, in rank order, as JSON carries it."""
-    data = json.dumps(value).encode()
+    """Every rank's `value`, in rank order, as JSON carries it. Only a group's first call uses the device."""
+    value = json.loads(json.dumps(value))
     if group.nranks == 1:
-        return [json.loads(data)]
-    longest = max(_gather_int(len(data), group))
-    padded = paddle.to_tensor(np.frombuffer(data.ljust(longest), np.uint8))
-    return [json.loads(row.tobytes()) for row in all_gather(padded, group).numpy().reshape(group.nranks, -1)]
+        return [value]
+    links, values = _links_of(group), {str(group.rank): value}
+    for child in links.children:
+        values |= links.receive(child)
+    if links.parent is not None:
+        links.send(links.parent, values)
+        values = links.receive(links.parent)
+    for child in links.children:
+        links.send(child, values)
+    return [values[str(rank)] for rank in range(group.nranks)]
 
 
 @contextmanager
 def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
-    """Checks, in one small collective on exit, that no rank failed in the block and that all noted the same facts.
+    """Checks, in one small exchange on exit, that no rank failed in the block and that all noted the same facts.
 
     Otherwise every rank raises with the cause. The block itself must not communicate over `group`.
     """
@@ -52,7 +57,7 @@ def agreement(group: Group, subject: str) -> Iterator[dict[str, Any]]:
             raise
         failure = error
     text = json.dumps({"call": subject, **facts}, sort_keys=True, default=str)
-    digests = set(_gather_int(_FAILED if failure is not None else derive_seed(text), group))
+    digests = set(gather_json(_FAILED if failure is not None else derive_seed(text), group))
     if _FAILED in digests:
         failure = _first_failure(failure, group, subject)
     elif len(digests) > 1:
@@ -88,8 +93,9 @@ def telling_of_failure(groups: Sequence[Group], subject: str) -> Iterator[None]:
             raise
 
 
-def _gather_int(value: int, group: Group) -> list[int]:
-    return all_gather(paddle.to_tensor([value], "int64"), group).tolist()
+@cache
+def _links_of(group: Group) -> HostLinks:
+    return HostLinks(group, _FAN_OUT)
 
 
 def _first_failure(failure: Exception | None, group: Group, subject: str) -> Exception:

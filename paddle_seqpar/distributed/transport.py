@@ -24,12 +24,16 @@ def reporting_lost_ranks(ranks: Sequence[int] = ()) -> Iterator[None]:
     except (RuntimeError, OSError, ValueError) as error:
         if "gloo/transport" not in str(error):
             raise
-        peers = " or ".join(str(rank) for rank in ranks if rank != dist.get_rank())
-        raise CommunicationError(
-            f"Rank {dist.get_rank()} lost contact with {f'rank {peers}' if peers else 'another rank'}, which has "
-            f"died or did not answer within {timeout_seconds():g} s. If it was only slow, raise ddp_timeout "
-            "(in your own program, init_fleet's timeout)."
-        ) from None
+        raise lost_contact(ranks) from None
+
+
+def lost_contact(ranks: Sequence[int]) -> CommunicationError:
+    peers = " or ".join(str(rank) for rank in ranks if rank != dist.get_rank())
+    return CommunicationError(
+        f"Rank {dist.get_rank()} lost contact with {f'rank {peers}' if peers else 'another rank'}, which has "
+        f"died or did not answer within {timeout_seconds():g} s. If it was only slow, raise ddp_timeout "
+        "(in your own program, init_fleet's timeout)."
+    )
 
 
 class Pending(Generic[T]):

@@ -11,6 +11,7 @@ from paddle import nn
 import paddle_seqpar as sp
 from paddle_seqpar import distributed
 from paddle_seqpar.context_parallel import layout as layouts
+from paddle_seqpar.distributed import handshake
 from tests import reference
 from tests.context_parallel.cases import draw_row_indices, leaf, shared_prompt
 from tests.doubles import pretend_gpu
@@ -149,8 +150,9 @@ def test_only_the_first_layer_of_a_batch_shakes_hands_and_makes_the_schedule():
             scheduled.reset_mock()
             for layer in layers:
                 gpu.events.clear()
-                out, _ = sp.paddleformers_attention(layer, x, x, x, attn_mask_startend_row_indices=indices)
-                waits.append(gpu.count("host_sync", "all_gather"))
+                with mock.patch.object(handshake, "gather_json", wraps=handshake.gather_json) as shaken:
+                    out, _ = sp.paddleformers_attention(layer, x, x, x, attn_mask_startend_row_indices=indices)
+                waits.append(gpu.count("host_sync", "all_gather") + shaken.call_count)
                 assert_close(layout.gather(out), expected.out.reshape(1, 12, -1), 2e-4)
     assert waits[0] and waits[1:] == [0, 0] and scheduled.call_count == 1
 
