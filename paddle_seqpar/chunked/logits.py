@@ -61,6 +61,8 @@ class CrossEntropy(Stage):
     The gradient that a sum gets is one number, so forward makes the gradients while it has the logits, and backward
     only scales them. With `per_token`, backward makes the logits again, and `entropy` adds a second output: the
     entropy of each token's distribution, weighted like its loss. For a sum, `accuracy` also fills `hits`.
+
+    With `skips_runs`, runs of tokens with no weight, such as a prompt, get no logits. The host waits to find them.
     """
 
     def __init__(
@@ -74,13 +76,14 @@ class CrossEntropy(Stage):
         per_token: bool = False,
         entropy: bool = False,
         accuracy: bool = False,
+        skips_runs: bool = False,
     ) -> None:
         self._parameters = [x for x in (vocabulary.weight, vocabulary.bias) if x is not None]
         super().__init__([], [hidden, *self._parameters], store, recompute=True)
         self._hidden, self._vocabulary, self._labels, self._weights = self.read(hidden), vocabulary, labels, weights
         self._at_a_time, self._per_token, self._dtype = at_a_time, per_token, autocast_dtype() or hidden.shapes[0][1]
         self._dhidden, self._gain, self._entropy = ChunkedTensor(store), 1.0, entropy
-        self._counts = (weights != 0).any(0).numpy() if per_token else None  # a long prompt needs no logits
+        self._counts = (weights != 0).any(0).numpy() if skips_runs else None
         self.backward_reads_weights = per_token
         self._sums: list[Tensor | None] = []
         self.losses: Tensor  # each token's, weighted and with no gradient
@@ -128,7 +131,7 @@ class CrossEntropy(Stage):
                     values = [paddle.zeros(labels.shape)] * (1 + self._entropy)
                     dx = paddle.zeros_like(x) if factors and self._hidden.grad is not None else None
                 outputs.append([cast(each, self._weights.dtype).reshape(labels.shape) for each in values])
-                dhidden += [] if dx is None else [dx if self._counts is None else cast(dx, self._weights.dtype)]
+                dhidden += [] if dx is None else [cast(dx, self._weights.dtype) if self._per_token else dx]
             if dhidden:
                 self._dhidden[chunk] = concat(dhidden, 0)
         return [concat(list(parts), 1) * self._weights for parts in zip(*outputs)]

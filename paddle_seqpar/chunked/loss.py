@@ -181,7 +181,8 @@ def _run_head(
     by_shard = (x.reshape(by_rank).transpose([1, 0, 2]).reshape([shards, -1]) for x in (targets, weights))
     rows = split(hidden.reshape([-1, hidden.shape[-1]]), cut_into(outer * inner, size), 0, store)
     vocabulary = Vocabulary(weight, bias, transposed, vocab_size, mp_group, float(temperature))
-    stage = CrossEntropy(rows, vocabulary, next(by_shard), next(by_shard), size, store, reduction == "none", entropy)
+    (targets, weights), per_token = by_shard, reduction == "none"
+    stage = CrossEntropy(rows, vocabulary, targets, weights, size, store, per_token, entropy, skips_runs=per_token)
     loss, *entropies = stage.run()
 
     def like_labels(losses: Tensor) -> Tensor:
