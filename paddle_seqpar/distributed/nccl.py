@@ -70,5 +70,5 @@ class NcclTransport:
 
 def send_or_receive(verb: str, stock: Callable[..., Any], tensor: Tensor, peer: int, group: Group, *modes: bool) -> Any:
     """One transfer of a pipeline. NCCL refuses a strided tensor, which a stage's output or gradient may be."""
-    tensor = packed(tensor) if verb == "send" else tensor
+    tensor = packed(tensor) if verb == "send" and not tensor.is_contiguous() else tensor
     return watchdog().watch(verb, group, partial(stock, tensor, peer, group, *modes))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
+from functools import partial
 
 import paddle
 from paddle import Tensor
@@ -11,7 +12,7 @@ from paddle import Tensor
 from ..kernels import add, cast, concat, narrow, resized, write_span
 from ..schedule.masks import Span
 from ..schedule.order import end_to_end
-from .store import DeviceStore, Store, Ticket
+from .store import DeviceStore, Fetch, Store, Ticket
 
 
 class ChunkedTensor:
@@ -28,14 +29,14 @@ class ChunkedTensor:
         self.shapes: dict[Hashable, tuple[list[int], paddle.dtype]] = {}
         self.node: Tensor | None = None
         self.grad: ChunkedTensor | None = None
-        self._chunks: dict[Hashable, Ticket | _Slice] = {}
+        self._chunks: dict[Hashable, Ticket | Unstored] = {}
 
     @classmethod
     def slicing(cls, whole: Tensor, spans: Sequence[Span], axis: int, store: Store) -> ChunkedTensor:
         """Spans of a whole tensor, which are copied out only when read. Without spans, it is the only chunk."""
         chunked = cls(store)
         for index, span in enumerate(spans or [None]):
-            chunked._chunks[index] = _Slice(whole.detach(), axis, span)
+            chunked._chunks[index] = _slice(whole.detach(), axis, span)
             shape = list(whole.shape) if span is None else resized(whole.shape, axis, span.size)
             chunked.shapes[index] = shape, whole.dtype
         return chunked
@@ -72,11 +73,14 @@ class ChunkedTensor:
     def add_whole(self, whole: Tensor, axis: int) -> None:
         """Add a tensor of the shape that the chunks have when they are joined along the axis."""
         for index, span in enumerate(self.spans(axis) if len(self) > 1 else [None]):
-            part = _Slice(cast(whole.detach(), self.shapes[index][1]), axis, span)
-            if index in self:
-                self.add(index, part.get())
-            else:
-                self._chunks[index] = part
+            self.add_unstored(index, _slice(cast(whole.detach(), self.shapes[index][1]), axis, span))
+
+    def add_unstored(self, key: Hashable, chunk: Unstored) -> None:
+        """As `add`, but a first part is not fetched until it is read."""
+        if key in self:
+            self.add(key, chunk.get())
+        else:
+            self._chunks[key] = chunk
 
     def pop(self, key: Hashable) -> Tensor:
         """Remove the chunk and give it. A gradient to which nothing was added is zeros."""
@@ -112,9 +116,9 @@ class ChunkedTensor:
         return other
 
     def release_whole(self) -> None:
-        """After `slicing`: move the chunks into the store, and let go of the whole tensor."""
+        """Move the `Unstored` chunks into the store. After `slicing`, that lets go of the whole tensor."""
         for chunk in self._chunks.values():
-            if isinstance(chunk, _Slice):
+            if isinstance(chunk, Unstored):
                 chunk.move_to(self.store)
 
     def spans(self, axis: int) -> tuple[Span, ...]:
@@ -133,22 +137,23 @@ class ChunkedTensor:
         return whole
 
 
-class _Slice:
-    """A span of a whole tensor, until it is moved into a store."""
+class Unstored:
+    """A chunk that `fetch` gives, until it is moved into a store: a span of a whole tensor, or one on its way here."""
 
-    def __init__(self, whole: Tensor, axis: int, span: Span | None) -> None:
-        self._whole, self._axis, self._span = whole, axis, span
-        self._ticket: Ticket | None = None
+    def __init__(self, fetch: Fetch) -> None:
+        self._source: Fetch | Ticket = fetch
 
     def get(self) -> Tensor:
-        if self._ticket is not None:
-            return self._ticket.get()
-        return self._whole if self._span is None else narrow(self._whole, self._axis, self._span)
+        return self._source.get() if isinstance(self._source, Ticket) else self._source()
 
     def prefetch(self) -> None:
-        if self._ticket is not None:
-            self._ticket.prefetch()
+        if isinstance(self._source, Ticket):
+            self._source.prefetch()
 
     def move_to(self, store: Store) -> None:
-        if self._ticket is None:
-            self._ticket, self._whole = store.put(self.get()), None
+        if not isinstance(self._source, Ticket):
+            self._source = store.put(self._source())
+
+
+def _slice(whole: Tensor, axis: int, span: Span | None) -> Unstored:
+    return Unstored((lambda: whole) if span is None else partial(narrow, whole, axis, span))

@@ -111,6 +111,13 @@ def step_for(model: Any, step: TrainStep | None) -> TrainStep:
     return TrainStep(count=own.count, forward=own.forward, loss=own.loss)
 
 
+class Sums(NamedTuple):
+    """A micro-batch's summed losses by term, still on the device."""
+
+    terms: dict[str, Tensor]
+    may_be_totals: list[str]  # these came after a sum over the sep ranks, so each may be their total and not a share
+
+
 class MicroBatch(NamedTuple):
     inputs: Any
     seed: int
@@ -142,12 +149,18 @@ def run_micro_batches(
     return read_sums(sums)
 
 
-def read_sums(sums: list[dict[str, Tensor]]) -> dict[str, float]:
-    """Reading a value waits for the device, so this comes after all the work is queued."""
-    return add_by_term([{term: value.item() for term, value in terms.items()} for terms in sums])
+def read_sums(sums: list[Sums]) -> dict[str, float]:
+    """Reading waits for the device, so this reads once, after all the work is queued."""
+    tensors = [value.reshape([1]).astype("float64") for each in sums for value in each.terms.values()]
+    numbers = iter(paddle.concat(tensors).tolist() if tensors else ())
+    parts: list[Mapping[str, Any]] = []
+    for terms, may_be_totals in sums:
+        part = {term: next(numbers) for term in terms}
+        parts.append(part | (_shares_of({term: part[term] for term in may_be_totals}) if may_be_totals else {}))
+    return add_by_term(parts)
 
 
-def _run_one(model: Any, step: TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None) -> dict[str, Tensor]:
+def _run_one(model: Any, step: TrainStep, batch: MicroBatch, weights: Mapping[str, float] | None) -> Sums:
     kernels.default_generator().manual_seed(batch.seed)
     with noting_sums() as summed_over:
         outputs = [step.forward(model, batch.inputs)]
@@ -164,7 +177,7 @@ def score(
     inputs: Any,
     weights: Mapping[str, float] | None,
     summed_over: list[distributed.Group],
-) -> tuple[Tensor | None, dict[str, Tensor]]:
+) -> tuple[Tensor | None, Sums]:
     """The weighted sum to run backward from, if there is one, and the summed losses by term."""
     with noting_sums() as in_loss:
         terms = by_term(step.loss(model, outputs, inputs))
@@ -175,12 +188,10 @@ def score(
             raise UsageError(f"the loss part returned {given} for {term!r}; return the sum, as a scalar tensor")
         if weights is not None and term not in weights and term not in metrics:
             raise UsageError(f"the loss part returned the term {term!r}, but the count part only {list(weights)}")
-    sums = {term: kernels.precise(value.detach()) for term, value in terms.items()}
     groups = [] if step.loss_is_share else summed_over + in_loss
-    if any(group.nranks > 1 and group.ranks == distributed.sep_group().ranks for group in groups):
-        sums = _shares_of(sums, distributed.sep_group())
-    balance = balance_sums(model, inputs)
-    terms, sums = {**terms, **balance}, sums | {term: value.detach() for term, value in balance.items()}
+    summed_over_sep = any(group.nranks > 1 and group.ranks == distributed.sep_group().ranks for group in groups)
+    may_be_totals, terms = list(terms) if summed_over_sep else [], {**terms, **balance_sums(model, inputs)}
+    sums = Sums({term: kernels.precise(value.detach()) for term, value in terms.items()}, may_be_totals)
     if weights is None or not terms:
         return None, sums
     first, *others = (kernels.precise(value) * weights[term] for term, value in terms.items() if term in weights)
@@ -197,10 +208,11 @@ def check_sums(sums: Mapping[str, float]) -> None:
         )
 
 
-def _shares_of(sums: dict[str, Tensor], sep: distributed.Group) -> dict[str, Tensor]:
+def _shares_of(sums: dict[str, float]) -> dict[str, float]:
     """After an op summed over sep: a term that is the same on all those ranks is their total, and not a share."""
-    values = distributed.gather_json({term: value.item() for term, value in sums.items()}, sep)
+    sep = distributed.sep_group()
+    values = distributed.gather_json(sums, sep)
     totals = [term for term in sums if all(math.isclose(each[term], values[0][term], rel_tol=1e-6) for each in values)]
-    if sums and not totals and all(math.isfinite(x) for each in values for x in each.values()):
-        return {_UNCLEAR: paddle.ones([])}
+    if not totals and all(math.isfinite(x) for each in values for x in each.values()):
+        return {_UNCLEAR: 1.0}
     return {term: value / sep.nranks if term in totals else value for term, value in sums.items()}

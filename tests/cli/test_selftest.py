@@ -13,8 +13,9 @@ from paddle_seqpar.cli.selftest.transfers import collective_probes, offload_prob
 from paddle_seqpar.distributed.nccl import NcclTransport
 from paddle_seqpar.kernels.cuda import flash_ops
 from paddle_seqpar.offload import ChunkedTensor, transfers
-from tests.doubles import pretend_gpu
-from tests.doubles.pretend import FLASH_OPS
+from tests.doubles import Violation, pretend_gpu
+from tests.doubles.nccl import Work
+from tests.doubles.pretend import FLASH_OPS, FUSED_OPS
 from tests.ranks import on_ranks
 
 
@@ -41,12 +42,14 @@ def test_one_sound_gpu_passes(monkeypatch):
             reports += [probe.report] if probe.report else []
             assert not failures([probe]), probe
     collectives = ["all-gather", "reduce-scatter", "all-reduce", "broadcast", "all-to-all"]
-    assert passed_over == ["attention", *collectives, "shared heads", "pipeline", "all-to-all rate"]
+    assert passed_over == ["attention", *collectives, "shared heads", "pipeline", "pipeline", "all-to-all rate"]
     assert reports[:2] == [
         "FlashAttention-3, because this GPU has compute capability 9.0",
         "{} TFLOP/s, of a peak of 989",
     ]
-    assert set(gpu.names()) >= {*FLASH_OPS, "offload", "reload"} - set(flash_ops.FlashAttention2.masked_ops)
+    assert set(gpu.names()) >= {*FLASH_OPS, *FUSED_OPS, "offload", "reload", "upload"} - set(
+        flash_ops.FlashAttention2.masked_ops
+    )
 
 
 def test_an_older_gpu_says_why_it_has_no_flash_attention_and_is_not_given_bfloat16():
@@ -122,3 +125,10 @@ def test_a_collective_that_goes_wrong_is_noticed():
         assert not failures([*collective_probes(), *pipeline_probes("host")])
         patch.setattr(NcclTransport, "all_reduce", lambda self, x, op: distributed.Pending.done(x))
         assert failures(collective_probes()) == ["all-reduce"]
+
+
+@on_ranks(sep=2)
+def test_a_pipeline_whose_transfers_are_not_waited_for_is_noticed():
+    with pytest.raises(Violation, match="freed before"), pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Work, "wait", lambda work: work.task.name == "recv" or work.task.wait())
+        assert failures(pipeline_probes("host")) == ["pipeline"] * 2

@@ -2,7 +2,9 @@
 
 import threading
 
+import numpy as np
 import paddle
+from paddle import _C_ops
 from paddle.incubate.tensor import manipulation
 
 from paddle_seqpar.offload import transfers
@@ -11,6 +13,7 @@ from .gpu import Task, bytes_of, require
 
 _LAG = 6  # copies issued before the host sees an awaited one as complete
 _HOST_READS = ("numpy", "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__", "__array__")
+_SIZED_BY_VALUES = ("nonzero", "masked_select", "unique", "unique_consecutive", "bincount")  # the host reads the size
 _PINNED = object()
 
 
@@ -58,12 +61,10 @@ class Loader:
 class Copy:
     def __init__(self, loader, task, target_id):
         self.loader, self.task, self.target_id, self.index = loader, task, target_id, len(loader.copies)
-        self._computed = loader.gpu.computed
 
     def cuda_wait(self):
-        self.loader.gpu.stalls += self.loader.gpu.computed == self._computed
-        with self.loader.lock, self.loader.gpu.doing(f"{self.task.name}_wait"):
-            self.task.deliver()
+        with self.loader.lock:
+            self.task.wait()
 
     def cpu_wait(self):
         self.loader.gpu.call_cuda("cpu_wait")
@@ -105,6 +106,20 @@ def install(patch, gpu):
 
         return method
 
+    def indexing(real):
+        def method(tensor, index, *value):
+            parts = index if isinstance(index, tuple) else (index,)
+            is_mask = any(isinstance(x, paddle.Tensor) and x.dtype == paddle.bool for x in parts)
+            if is_mask or any(isinstance(x, list | np.ndarray) for x in (*parts, *value)):  # or pageable memory
+                gpu.note("host_sync")
+            return real(tensor, index, *value)
+
+        return method
+
+    for name in ("__getitem__", "__setitem__"):
+        patch.setattr(paddle.Tensor, name, indexing(getattr(paddle.Tensor, name)))
+    for name in (*_SIZED_BY_VALUES, "assign_value_"):
+        patch.setattr(_C_ops, name, noting_a_sync(getattr(_C_ops, name)))
     patch.setattr(paddle, "to_tensor", to_tensor)
     patch.setattr(paddle.Tensor, "cuda", cuda)
     for name in _HOST_READS:

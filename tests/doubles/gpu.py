@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -50,7 +51,7 @@ class Gpu:
         self.events = []
         self.tasks = []
         self.computed = 0  # calls of matmuls and of the ops that only a GPU has
-        self.stalls = 0  # reloads that were waited for with none of those since they started
+        self.stalls = Counter()  # by name: the transfers that were waited for with none of those since they started
         self.violations = []  # raised at the end, as garbage collection would swallow them where they are found
         self._inside = threading.local()
         self._pinned = weakref.WeakValueDictionary()
@@ -108,7 +109,7 @@ class Task:
         self._result, self._target = result.copy(), weakref.ref(target)
         bytes_of(target)[:] = POISON
         self._source, self._snapshot = source.detach(), bytes_of(source).copy()
-        self._watches = []
+        self._watches, self._computed = [], gpu.computed
         gpu.tasks.append(self)
 
     def must_outlive(self, tensor, role, until):
@@ -119,6 +120,12 @@ class Task:
                 self.gpu.violations.append(f"the {role} of {self.name} was freed before it was {until}")
 
         self._watches.append(weakref.ref(tensor, check))
+
+    def wait(self):
+        """The compute stream's."""
+        self.gpu.stalls[self.name] += self.gpu.computed == self._computed and not self.delivered
+        with self.gpu.doing(f"{self.name}_wait"):
+            self.deliver()
 
     def deliver(self):
         if self.delivered:

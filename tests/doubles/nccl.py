@@ -15,6 +15,7 @@ from ..reference import as_array, as_tensor
 from .gpu import Task, bytes_of, require
 
 COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "all_to_all")
+TRANSFERS = (*COLLECTIVES, "send", "recv")
 _REDUCTIONS = {ReduceOp.SUM: np.sum, ReduceOp.MAX: np.max, ReduceOp.MIN: np.min}
 _DTYPES = ("float64", "float32", "float16", "bfloat16", "int64", "int32", "int8", "uint8", "bool")
 
@@ -56,17 +57,25 @@ class ProcessGroup:
         return self._run("all_to_all", out, x, split, own_parts)
 
     def send(self, x, peer, sync_op):
-        require(x.is_contiguous(), "send needs a contiguous tensor")
-        return self._over_gloo("send", x, peer)
+        return self._with_peer("send", x, peer, sync_op)
 
     def recv(self, x, peer, sync_op):
-        require(x.is_contiguous(), "recv needs a contiguous tensor")
-        return self._over_gloo("recv", x, peer)
+        return self._with_peer("recv", x, peer, sync_op)
 
-    def _over_gloo(self, verb, x, peer):
+    def _with_peer(self, verb, x, peer, sync_op):
+        """Gloo blocks here, so an order that would hang a pair's one stream hangs this too."""
+        require(x.is_contiguous() and x.size, f"{verb} needs a contiguous tensor that is not empty")
         with self.gpu.doing(verb, bytes_of(x).size):
-            gloo_groups.send_or_receive(verb, None, x, peer, self.group)
-        return SimpleNamespace(wait=lambda: None, is_completed=lambda: True)
+            moved, sent = x.clone(), paddle.full([1], bytes_of(x).size, "int64")
+            gloo_groups.send_or_receive(verb, None, sent, peer, self.group)
+            require(sent.item() == bytes_of(x).size, "a rank sends another size than its peer expects")
+            gloo_groups.send_or_receive(verb, None, moved, peer, self.group)
+            task = Task(self.gpu, verb, x, x if verb == "recv" else moved, bytes_of(moved))
+        if sync_op:
+            task.deliver()
+        # Any wait on the group makes the allocator forget that its streams use these.
+        task.must_outlive(x, "buffer", until="delivered")
+        return Work(task)
 
     def _run(self, name, out, x, contribution, combine, setting=None):
         for tensor in (out, x):
@@ -90,8 +99,7 @@ class Work:
         self.task = task
 
     def wait(self):
-        with self.task.gpu.doing(f"{self.task.name}_wait"):
-            self.task.deliver()
+        self.task.wait()
 
     def is_completed(self):
         self.task.gpu.call_cuda("is_completed")

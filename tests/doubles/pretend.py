@@ -53,7 +53,7 @@ def pretend_gpu(capability=(8, 0), without=(), name="Pretended GPU", flash=Flash
         try:
             yield gpu
             require(not gpu.violations, "; ".join(gpu.violations))
-            unawaited = [task.name for task in gpu.tasks if task.name in nccl.COLLECTIVES and not task.delivered]
+            unawaited = [task.name for task in gpu.tasks if task.name in nccl.TRANSFERS and not task.delivered]
             require(not unawaited, f"nobody waited for {unawaited}")
         finally:
             for task in gpu.tasks:

@@ -28,7 +28,8 @@ def step_counts(document, **keys):
         model = {"num_hidden_layers": LAYERS}
         engine = llama_engine(bf16=True, recompute=True, chunk_size=CHUNK, model=model, offload="host", **keys)
         kernels.attention_kernel(paddle.bfloat16, engine.config.architecture.facts()["head_dim"])  # its trial calls
-        gpu.events, gpu.stalls = [], 0
+        gpu.events.clear()
+        gpu.stalls.clear()
         result = engine.train_step(batch)
     return SimpleNamespace(
         numbers=(result.loss, result.grad_norm),
@@ -38,7 +39,7 @@ def step_counts(document, **keys):
         host_waits=gpu.count("host_sync"),
         to_host=gpu.nbytes("offload"),
         from_host=gpu.nbytes("reload"),
-        stalls=gpu.stalls,
+        stalls=gpu.stalls["reload"],
     )
 
 

@@ -165,7 +165,7 @@ def test_on_a_gpu_the_host_waits_once_for_each_chunk_and_layer(kind, without):
         kernels.attention_kernel(paddle.bfloat16, 4)  # its trial calls
         gpu.events = []
         result = engine.train_step(BATCH)
-    assert gpu.count("host_sync") <= 2 * 3 + 4  # and for three sums and the gradient's norm
+    assert gpu.count("host_sync") == 2 * 3 + 2  # and for the sums and the gradient's norm
     assert gpu.count("batched_gemm") == (0 if without else 2 * 3 * (3 + 2 + 6))
     assert_close(np.array([result.loss, result.grad_norm]), np.array([expected.loss, expected.grad_norm]), 3e-2)
 

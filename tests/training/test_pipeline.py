@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import paddle
 import pytest
@@ -5,6 +8,7 @@ import pytest
 from paddle_seqpar import Engine, TrainStep, distributed
 from paddle_seqpar.errors import UsageError
 from paddle_seqpar.models import build_model
+from paddle_seqpar.training import stage_link
 from tests.doubles import pretend_gpu
 from tests.models.families import BERT, T5, bert_batch, t5_batch
 from tests.ranks import on_ranks, run_on_ranks
@@ -100,20 +104,68 @@ def test_a_stage_may_return_a_strided_tensor_over_nccl():
     assert all(sends)
 
 
-def steady_step_over_nccl(length):
-    with pretend_gpu() as gpu:
-        engine = engine_of(LLAMA | {"num_hidden_layers": 2}, recompute=True, offload="host", chunk_size=8)
-        gpu.events.clear()
-        result = engine.train_step([token_batch(seed, 8, length) for seed in range(2)])
-    sizes = [event.nbytes for event in gpu.events if event.name == "send"]
-    return (result.loss, result.grad_norm), max(sizes, default=0), gpu.count("host_sync")
+PIECE_BYTES = 8 * 4 * LLAMA["hidden_size"] * 4  # a rank's part of a chunk, at sep=2
 
 
-def test_no_transfer_and_no_count_of_host_waits_grows_with_the_length():
-    [(expected, *_)] = run_on_ranks(steady_step_over_nccl, 24)
-    for short, long in zip(*(run_on_ranks(steady_step_over_nccl, length, pp=2, sep=2) for length in (8, 24))):
-        assert long[0] == pytest.approx(expected, rel=1e-4)
-        assert long[1:] == short[1:] and long[1] == 8 * 4 * LLAMA["hidden_size"] * 4  # a rank's piece of a chunk
+def step_over_nccl(step=None, **keys):
+    with pretend_gpu() as gpu, mock.patch.object(stage_link, "IN_FLIGHT_BYTES", 3 * PIECE_BYTES):
+        config = config_here(model=LLAMA | {"num_hidden_layers": 2}, chunk_size=8, **keys)
+        engine = Engine(build_model(config), config, step=step and TrainStep(**step))
+        result = engine.train_step([token_batch(seed, 8, 24) for seed in range(2)])
+    under_way = np.cumsum([{"send": 1, "recv": 1, "send_wait": -1, "recv_wait": -1}.get(x, 0) for x in gpu.names()])
+    return SimpleNamespace(
+        numbers=(result.loss, result.grad_norm),
+        sizes={event.nbytes for event in gpu.events if event.name in ("send", "recv")},
+        most_under_way=under_way.max(),
+        stalls=gpu.stalls["recv"],
+        host_waits=[name for name, count in zip(gpu.names(), under_way) if count].count("host_sync"),
+    )
+
+
+def own_loss(model, hidden, inputs):
+    assert isinstance(hidden, paddle.Tensor)
+    return model.loss_sums(hidden, inputs)
+
+
+def own_forward_in_chunks(model, inputs, *received):
+    return model.hidden_states(inputs, *received)[0]
+
+
+@pytest.mark.parametrize(
+    ("step", "keys", "most_under_way"),
+    [
+        (None, {"recompute": True, "offload": "host"}, 3 + 1),
+        ({"loss": own_loss}, {}, 2 * 3),
+        pytest.param({"forward": own_forward_in_chunks}, {}, 2 * 3, marks=pytest.mark.slow),
+    ],
+    ids=["offloaded", "a user's loss", "a user's forward"],
+)
+def test_chunks_travel_beside_compute_and_the_host_does_not_wait_for_them(step, keys, most_under_way):
+    [expected] = run_on_ranks(step_over_nccl)
+    for found in run_on_ranks(step_over_nccl, step, pp=2, sep=2, **keys):
+        assert found.numbers == pytest.approx(expected.numbers, rel=1e-4)
+        assert found.sizes == {PIECE_BYTES} and found.most_under_way == most_under_way
+        assert keys or found.stalls == 2  # a micro-batch's first chunk, which nothing can start without
+        assert not found.host_waits
+
+
+def t5_steps(counts):
+    engine = engine_of(T5 | {"num_layers": 1, "num_decoder_layers": 3}, recompute=True, offload="host", chunk_size=4)
+    results = [engine.train_step([t5_batch(n, 9 + 4 * (n % 2)) for n in range(count)]) for count in counts]
+    return [x for result in results for x in (result.loss, result.grad_norm)]
+
+
+def t5_steps_over_nccl(counts, in_flight):
+    with pretend_gpu(), mock.patch.object(stage_link, "IN_FLIGHT_BYTES", in_flight):
+        return t5_steps(counts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_flight", [0, 2**20])
+def test_four_stages_over_nccl_at_any_number_of_micro_batches(in_flight):
+    [expected] = run_on_ranks(t5_steps, range(1, 7))
+    for figures in run_on_ranks(t5_steps_over_nccl, range(1, 7), in_flight, pp=4):
+        assert figures == pytest.approx(expected, rel=1e-3)
 
 
 @on_ranks(pp=4)

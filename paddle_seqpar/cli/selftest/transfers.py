@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from ... import distributed, kernels
 from ...offload import ChunkedTensor, open_store
 from ...schedule.order import end_to_end
-from ...stages.stage import split
-from ...training.stage_link import StageLink, run_backward
+from ...stages.stage import TokenWiseStage, join, split
+from ...training.pipeline import Pipeline
+from ...training.step import MicroBatch, TrainStep
 from .probe import Probe, float_dtypes, on_device, worst_error
 
 _ELEMENTS = 2**16
@@ -38,32 +41,30 @@ def collective_probes() -> Iterator[Probe]:
 def pipeline_probes(offload: str) -> Iterator[Probe]:
     group = distributed.world_group()
     alone = "there is one rank" if group.nranks == 1 else None
-    yield Probe(
-        "pipeline", f"chunks from rank to rank, {offload} offload", partial(_relay_error, group, offload), 0.0, alone
-    )
+    for home in ("none", offload):
+        setting = f"a stage on each rank, {'no' if home == 'none' else home} offload"
+        yield Probe("pipeline", setting, partial(_pipeline_error, group, home), 0.0, alone)
 
 
-def _relay_error(group: distributed.Group, offload: str) -> float:
-    """Rank 0's chunks pass through all ranks, and the last sends them back as their own gradient."""
-    store, array = open_store(offload), np.random.default_rng(0).integers(0, 256, (2, _ELEMENTS))
-    whole = on_device(array, float_dtypes()[1]).requires_grad_()
-    before, after = (
-        StageLink(group, n, store) if 0 <= n < group.nranks else None for n in (group.rank - 1, group.rank + 1)
-    )
-    spans = end_to_end([_ELEMENTS // 2, _ELEMENTS // 2 - 5, 5])
-    (x,), ends = before.receive() if before else ([split(whole, spans, 1, store)], [])
-    assert isinstance(x, ChunkedTensor) and x.grad is not None
-    got = [x.joined(range(len(spans)), 1)]
-    if after:
-        after.receive_gradients(sent := after.send([x]))
-        run_backward(sent)
-    else:
-        x.grad.add_whole(got[0], 1)
-    if before:
-        before.send_gradients(ends)
-    else:
-        got.append(whole.grad)
-    return worst_error(got, [array] * len(got))
+def _pipeline_error(group: distributed.Group, offload: str) -> float:
+    """Each rank is a stage that negates its chunks, and there are micro-batches enough to fill the pipeline."""
+    store, count = open_store(offload), group.nranks + 1
+    arrays = np.random.default_rng(0).integers(0, 256, (count, 2, _ELEMENTS))
+    wholes = [on_device(array, float_dtypes()[1]).requires_grad_() for array in arrays]
+    spans, results = end_to_end([_ELEMENTS // 2, _ELEMENTS // 2 - 5, 5]), []
+
+    def forward(_: Any, whole: Tensor, received: ChunkedTensor | None = None) -> ChunkedTensor:
+        x = split(whole, spans, 1, store) if received is None else received
+        return TokenWiseStage(lambda _, chunk: [-chunk], len(spans), [], [x], store).run()[0]
+
+    def loss(_: Any, x: ChunkedTensor, whole: Tensor) -> Tensor:
+        results.append(join(x, 1))
+        return (kernels.precise(results[-1]) * kernels.precise(whole.detach())).sum()
+
+    pipeline = Pipeline(nn.Layer(), TrainStep(forward=forward, loss=loss), group, store)
+    pipeline.run(deque(MicroBatch(whole, 0) for whole in wholes), {"loss": 1.0})
+    got = results if group.rank else [whole.grad for whole in wholes]  # only the two ends have any
+    return worst_error(got, list(arrays * (-1) ** group.nranks)) if got else 0.0
 
 
 def _store_error(home: str) -> float:
