@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ..kernels import ALIGNMENT_BYTES, packed
 from .mesh import Group
-from .transport import REDUCE_OPS, Pending
+from .transport import REDUCE_OPS, Pending, Queued
 from .watchdog import watchdog
 
 
@@ -59,13 +59,7 @@ class NcclTransport:
     def _start(self, collective: Callable[..., Any], *tensors: Tensor, **options: Any) -> Pending[Tensor]:
         """The first of the tensors gets the result."""
         call = partial(collective, *tensors, group=self.group, sync_op=False, **options)
-        task = watchdog().watch(collective.__name__, self.group, call)
-
-        def finish() -> Tensor:
-            task.wait()
-            return tensors[0]
-
-        return Pending(finish, buffers=tensors)
+        return Queued(watchdog().watch(collective.__name__, self.group, call), *tensors)
 
 
 def send_or_receive(verb: str, stock: Callable[..., Any], tensor: Tensor, peer: int, group: Group, *modes: bool) -> Any:

@@ -24,7 +24,7 @@ from ..kernels import accumulator_dtype, concat, pad_to
 from ..offload import ChunkedTensor, DeviceStore, Store
 from ..schedule.masks import Span
 from ..schedule.order import end_to_end
-from .collectives import all_gather, all_reduce, broadcast, overwrite, start_all_gather, start_reduce_scatter
+from .collectives import all_reduce, broadcast, overwrite, start_all_gather, start_reduce_scatter
 from .mesh import Group, Mesh
 from .transport import Pending
 
@@ -79,6 +79,7 @@ class Shards:
                 lend_memory(None, parameter)
         self.leaving: list[Reduction] = []  # earlier stages' gradients, which travel while this one computes
         self._users: Counter[int] = Counter()
+        self._halfway: dict[Slab, Pending[Tensor]] = {}  # in the first of two gathers
         self._arriving: dict[Slab, Pending[list[Tensor]]] = {}
         # Steps repeat, so what followed the last two fetches before is fetched ahead now.
         self._last: tuple[Any, Any] = (None, None)
@@ -110,10 +111,7 @@ class Shards:
 
     def settle(self) -> None:
         """Before weights change, and after a step: give up what was fetched ahead, and gradients still on their way."""
-        while self.leaving:
-            self.leaving.pop().pending.wait()
-        self._last = None, None
-        self._prefetch()
+        self.leaving, self._halfway, self._arriving, self._last = [], {}, {}, (None, None)
 
     def _assemble(self, parameter: Tensor) -> Tensor:
         if len(parameter.slabs) == 1:
@@ -127,17 +125,26 @@ class Shards:
         return (self._arriving.pop(slab, None) or self._start(slab)).wait()[0]
 
     def _start(self, slab: Slab) -> Pending[list[Tensor]]:
+        if slab in self._halfway:
+            return _start_last_gather([slab], self._halfway.pop(slab), self.mesh)
         return start_gather([slab], [slab.read("weight")], slab.parameter.dtype, self.mesh)
 
+    def _start_first(self, slab: Slab) -> Pending[Tensor]:
+        return _start_first_gather([slab], [slab.read("weight")], slab.parameter.dtype, self.mesh)
+
     def _prefetch(self) -> None:
-        """Starts the next fetch's last step. Where that is a gather, the store is read one fetch before it."""
-        upcoming = self._next.get(self._last, ())
-        for slab in [slab for slab in self._arriving if slab not in upcoming]:
-            self._arriving.pop(slab).wait()
-        if shard_rank(self.mesh)[1] > 1:
-            self._arriving |= {slab: self._start(slab) for slab in upcoming if slab not in self._arriving}
-            upcoming = self._next.get((self._last[1], upcoming), ())
-        for slab in upcoming:
+        """A weight is read from its store, and gathered up to twice. Each step starts one fetch before the next."""
+        gathers = (self.mesh.sharding.nranks > 1) + (self.mesh.sep.nranks > 1)
+        upcoming, last = [], self._last
+        for _ in range(gathers + 1):
+            upcoming.append(self._next.get(last, ()))
+            last = last[1], upcoming[-1]
+        arriving, halfway = [*upcoming[:gathers], (), ()][:2]
+        for slab in [slab for slab in self._arriving if slab not in arriving]:  # first, to make room
+            del self._arriving[slab]
+        self._arriving |= {slab: self._start(slab) for slab in arriving if slab not in self._arriving}
+        self._halfway = {slab: self._halfway.get(slab) or self._start_first(slab) for slab in halfway}
+        for slab in upcoming[-1]:
             slab.kept.prefetch("weight")
 
 
@@ -218,11 +225,11 @@ class Reduction:
 
     def __init__(self, bucket: Sequence[Slab], slices: Sequence[Tensor], mesh: Mesh) -> None:
         self._bucket, self._groups = bucket, [group for group in (mesh.sep, mesh.sharding) if group.nranks > 1]
-        self.pending: Pending[Any] = Pending.done(slices)
+        self._pending: Pending[Any] = Pending.done(slices)
         if self._groups:
             ranks = shard_rank(mesh)[1]
             parts = [_padded(x, ranks * slab.length).reshape([ranks, -1]) for slab, x in zip(bucket, slices)]
-            self.pending = Pending.done(concat(parts, axis=1))
+            self._pending = Pending.done(concat(parts, axis=1))
         self._start()
 
     def advance(self) -> bool:
@@ -230,16 +237,16 @@ class Reduction:
         if self._groups:
             self._start()
             return True
-        for slab, total in zip(self._bucket, self.pending.wait()):
+        for slab, total in zip(self._bucket, self._pending.wait()):
             if total is not None:
                 slab.kept.add("gradient", total)
         return False
 
     def _start(self) -> None:
         if self._groups:
-            self.pending = start_reduce_scatter(self.pending.wait(), self._groups.pop(0))
+            self._pending = start_reduce_scatter(self._pending.wait(), self._groups.pop(0))
             if not self._groups:
-                self.pending = self.pending.then(partial(_own_rows, self._bucket))
+                self._pending = self._pending.then(partial(_own_rows, self._bucket))
         for slab in () if self._groups else self._bucket:
             slab.kept.prefetch("gradient")  # the sum of earlier micro-batches
 
@@ -260,20 +267,25 @@ def sum_slabs(slabs: Sequence[Slab], group: Group) -> None:
 
 def start_gather(bucket: Sequence[Slab], owned: Sequence[Any], dtype: Any, mesh: Mesh) -> Pending[list[Tensor]]:
     """This rank's rows of each slice, or None for no rows -> the whole slices."""
-    ranks = shard_rank(mesh)[1]
-    if ranks == 1:
+    if shard_rank(mesh)[1] == 1:
         return Pending.done(list(owned))
+    return _start_last_gather(bucket, _start_first_gather(bucket, owned, dtype, mesh), mesh)
+
+
+def _start_first_gather(bucket: Sequence[Slab], owned: Sequence[Any], dtype: Any, mesh: Mesh) -> Pending[Tensor]:
     parts = [
         paddle.zeros([slab.length], dtype) if x is None else _padded(x, slab.length) for slab, x in zip(bucket, owned)
     ]
+    return start_all_gather(concat(parts, axis=0), mesh.sharding if mesh.sep.nranks > 1 else mesh.sep)
 
+
+def _start_last_gather(bucket: Sequence[Slab], first: Pending[Tensor], mesh: Mesh) -> Pending[list[Tensor]]:
     def unpack(gathered: Tensor) -> list[Tensor]:
-        by_rank = gathered.reshape([ranks, -1])
+        by_rank = gathered.reshape([shard_rank(mesh)[1], -1])
         columns = by_rank.split([slab.length for slab in bucket], axis=1) if bucket[1:] else [by_rank]
         return [_shaped(x.contiguous().flatten(), 0, slab.shape(slab.slice)) for slab, x in zip(bucket, columns)]
 
-    first, last = (mesh.sharding, mesh.sep) if mesh.sep.nranks > 1 else (mesh.sep, mesh.sharding)
-    return start_all_gather(all_gather(concat(parts, axis=0), first), last).then(unpack)
+    return start_all_gather(first.wait(), mesh.sep if mesh.sep.nranks > 1 else mesh.sharding).then(unpack)
 
 
 def broadcast_from(owner: int, x: Tensor, mesh: Mesh) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import paddle.distributed as dist
 from paddle import Tensor
@@ -41,9 +41,8 @@ class Pending(Generic[T]):
 
     _result: T
 
-    def __init__(self, finish: Callable[[], T], buffers: object = None) -> None:
+    def __init__(self, finish: Callable[[], T]) -> None:
         self._finish: Callable[[], T] | None = finish
-        self._buffers = buffers  # the allocator must not reuse them while another stream works on them
 
     @staticmethod
     def done(result: U) -> "Pending[U]":
@@ -52,11 +51,28 @@ class Pending(Generic[T]):
     def wait(self) -> T:
         if self._finish is not None:
             self._result = self._finish()
-            self._finish = self._buffers = None
+            self._finish = None
         return self._result
 
     def then(self, convert: Callable[[T], U]) -> "Pending[U]":
         return Pending(lambda: convert(self.wait()))
+
+
+class Queued(Pending[Tensor]):
+    """A back end's task, whose result is the first of its tensors.
+
+    The allocator does not know that another stream works on those. So this holds them, and waits even if it is dropped.
+    """
+
+    def __init__(self, task: Any, *tensors: Tensor) -> None:
+        def finish() -> Tensor:
+            task.wait()
+            return tensors[0]
+
+        super().__init__(finish)
+
+    def __del__(self) -> None:
+        self.wait()
 
 
 class Transport(Protocol):

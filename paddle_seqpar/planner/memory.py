@@ -42,6 +42,7 @@ def estimate_memory(run: Run) -> Memory:
         optimizer = max(optimizer + moments[-1].gradients + moments[-1].activations - gradients - activations, 0)
     if config.splits_weights:  # what is in use, and what has been fetched ahead
         slabs, weights = weights / run.shards, run.stored * (run.largest(run.sizes)[0] + max(run.largest(run.sizes)))
+        weights += run.stored * max(run.largest(run.sizes)) / run.sep * (1 < run.sep < run.shards)  # half gathered
     else:
         slabs = 0.0
     gradient_slabs = run.trained_parameters / run.shards * FLOAT32 * run.splits_gradients

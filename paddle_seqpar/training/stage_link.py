@@ -18,8 +18,8 @@ from paddle import Tensor
 
 from .. import distributed, kernels
 from ..compat.tensors import drop_data, view
-from ..distributed import Pending
 from ..distributed.host_links import HostLinks
+from ..distributed.transport import Pending, Queued
 from ..offload import ChunkedTensor, DeviceStore, Store
 from ..offload.chunked_tensor import Unstored
 from ..offload.store import byte_count
@@ -122,17 +122,9 @@ class StageLink:
             self._make_room()
 
     def _start(self, verb: Callable[..., Any], chunk: Tensor, into: ChunkedTensor | None = None, key: int = 0) -> None:
-        task = (
-            verb(chunk, self._group.ranks[self._peer], self._group, sync_op=False) if math.prod(chunk.shape) else None
-        )
-
-        def finish() -> Tensor:
-            if task is not None:
-                task.wait()
-            return chunk
-
-        self._started += 1
-        number, pending = self._started, Pending(finish)
+        peer, is_empty = self._group.ranks[self._peer], not math.prod(chunk.shape)
+        pending = Pending.done(chunk) if is_empty else Queued(verb(chunk, peer, self._group, sync_op=False), chunk)
+        number = self._started = self._started + 1
 
         def read() -> Tensor:
             self._wait_through(number)

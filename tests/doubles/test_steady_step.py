@@ -6,7 +6,7 @@ from paddle_seqpar import Engine, build_model, init_fleet
 
 from ..ranks import run_on_ranks
 from ..tiny import tiny
-from ..training.support import config_here
+from ..training.support import config_here, layout_name
 from ..training.test_layouts import batch_for
 from . import pretend_gpu
 from .nccl import TRANSFERS
@@ -68,6 +68,30 @@ def test_the_host_waits_only_at_the_end_and_a_further_chunks_transfers_run_besid
         assert not any(further[name] for name in overlapped), further
         # Backward of the embedding, the head's norm and the loss has no product. A pipeline reloads what it sends.
         assert further["reload"] <= 4 * MICRO_BATCHES, further
+
+
+def collectives_that_stall(layers, keys):
+    with pretend_gpu() as gpu:
+        config = config_here(model=tiny("llama", num_hidden_layers=layers), chunk_size=CHUNK, bf16=True, **keys)
+        engine, batch = Engine(build_model(config), config), batch_for(config, CHUNK)
+        engine.train_step(batch)  # from which the order of the fetches is known
+        gpu.stalls.clear()
+        engine.train_step(batch)
+    return gpu.stalls["all_gather"], gpu.stalls["reduce_scatter"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "layout"),
+    [
+        ({"sharding": "stage3"}, {"sharding": 2, "sep": 2}),
+        slow({"sharding": "stage3"}, {"sharding": 2}),
+        slow(OFFLOADED | {"offload_model": True}, {"sep": 2}),
+    ],
+    ids=layout_name,
+)
+def test_a_further_blocks_weights_and_gradients_travel_beside_compute(keys, layout):
+    few, more = (run_on_ranks(collectives_that_stall, layers, keys, **layout) for layers in (FEW, MORE))
+    assert few == more and all(few[0])  # those at the two ends of the model have nothing to run beside
 
 
 @pytest.mark.slow

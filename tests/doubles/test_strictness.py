@@ -136,7 +136,7 @@ def test_mistakes_with_collectives():
         exchange_unevenly(group)
 
     with pytest.raises(AssertionError, match=WRONG_NUMBERS), pretend_gpu(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(nccl, "Pending", lambda finish, buffers: distributed.Pending.done(buffers[0]))
+        patch.setattr(nccl, "Queued", lambda task, out, x: distributed.Pending.done(out))
         exchange_unevenly(group)
 
     def with_splits_swapped(out, x, out_split_sizes, in_split_sizes, **options):
@@ -152,7 +152,11 @@ def test_mistakes_with_collectives():
         x.zero_()
         pending.wait()
 
-    with pytest.raises(Violation, match="output of all_gather was freed"), pretend_gpu():
+    with pretend_gpu():
+        distributed.start_all_gather(paddle.ones([4]), group)  # dropped, as a weight that was fetched in vain is
+
+    with pytest.raises(Violation, match="all_gather was freed"), pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.delattr(nccl.Queued, "__del__")
         distributed.start_all_gather(paddle.ones([4]), group)
 
     with pytest.raises(Violation, match="NCCL would hang"), pretend_gpu():

@@ -184,7 +184,12 @@ def steps_on_a_gpu(keys):
 
 @pytest.mark.parametrize(
     ("keys", "layout"),
-    [(STAGE2, {"sharding": 2, "sep": 2}), (PARKED | {"offload": "host"}, {}), slow(STAGE3, {"sep": 2})],
+    [
+        (STAGE2, {"sharding": 2, "sep": 2}),
+        (PARKED | {"offload": "host"}, {}),
+        slow(STAGE3, {"sep": 2}),
+        slow(STAGE3, {"sharding": 2, "sep": 2}),
+    ],
     ids=layout_name,
 )
 def test_on_a_gpu_a_blocks_gradients_leave_while_the_next_computes(keys, layout):
