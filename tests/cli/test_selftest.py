@@ -16,7 +16,7 @@ from paddle_seqpar.offload import ChunkedTensor, transfers
 from tests.doubles import Violation, pretend_gpu
 from tests.doubles.nccl import Work
 from tests.doubles.pretend import FLASH_OPS, FUSED_OPS
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, run_on_fresh_ranks
 
 
 def is_sound(probe):
@@ -50,6 +50,20 @@ def test_one_sound_gpu_passes(monkeypatch):
     assert set(gpu.names()) >= {*FLASH_OPS, *FUSED_OPS, "offload", "reload", "upload"} - set(
         flash_ops.FlashAttention2.masked_ops
     )
+
+
+def check_on_pretended_gpus(ranks, capability):
+    with pytest.MonkeyPatch.context() as patch, pretend_gpu(capability):
+        patch.setenv("PADDLE_DISTRI_BACKEND", "gloo")
+        patch.setattr(attention, "default_chunk_size", lambda *_: 256)
+        patch.setitem(rates._SIZES, "cuda", (64, 64))
+        return failures(all_probes(ranks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "capability"), [(2, (7, 0)), (4, (8, 0))])
+def test_several_sound_gpus_pass(ranks, capability):
+    assert run_on_fresh_ranks(ranks, check_on_pretended_gpus, ranks, capability) == [[]] * ranks
 
 
 def test_an_older_gpu_says_why_it_has_no_flash_attention_and_is_not_given_bfloat16():
@@ -86,7 +100,7 @@ def test_a_fused_op_with_another_convention_is_noticed():
     with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
         real = _C_ops.fused_rotary_position_embedding
         patch.setattr(_C_ops, "fused_rotary_position_embedding", lambda *a: real(*a[:6], not a[6], *a[7:]))
-        assert failures(tokenwise_probes()) == ["rotary", "rotary"]
+        assert failures(tokenwise_probes()) == ["rotary"] * 3 + ["interleaved rotary"] * 3
 
 
 def test_a_grouped_product_that_reads_the_wrong_rows_is_noticed():

@@ -6,7 +6,7 @@ from paddle import _C_ops
 from .gpu import require
 
 _HALF = (paddle.float16, paddle.bfloat16)
-_ARITHMETIC = "matmul add subtract multiply scale gather_nd where layer_norm"
+_ARITHMETIC = "matmul add subtract multiply scale gather gather_nd index_select where layer_norm"
 _ACTIVATIONS = "silu silu_grad gelu gelu_grad relu relu_grad swiglu swiglu_grad"
 _METHODS = "__add__ __radd__ __sub__ __mul__ __rmul__ __truediv__ __matmul__ sum clip sigmoid"
 _NEVER_MIXED = ("matmul", "__matmul__", "where", "swiglu", "swiglu_grad", "silu_grad", "gelu_grad", "relu_grad")

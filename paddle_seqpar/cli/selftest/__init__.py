@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ... import distributed, kernels
 from .attention import kernel_probes, shared_attention_probes
-from .probe import Probe, float_dtypes
+from .probe import Probe, computed_dtypes
 from .rates import rate_probes
-from .step import HYBRID, TrainingStep
+from .step import TrainingStep, hybrid_step
 from .tokenwise import tokenwise_probes
 from .transfers import collective_probes, offload_probes, pipeline_probes
 
@@ -28,14 +28,15 @@ def all_probes(ranks: int) -> Iterator[Probe]:
     yield from kernel_probes()
     yield from tokenwise_probes()
     yield from offload_probes()
-    steps = [TrainingStep("float32", **HYBRID), *(TrainingStep(dtype) for dtype in float_dtypes()[:2])]
+    on_cpu, plain = kernels.device_kind() == "cpu", [TrainingStep(dtype) for dtype in computed_dtypes()]
+    hybrid = [hybrid_step(dtype) for dtype in computed_dtypes()[: 1 if on_cpu else 2]]
     distributed.init_fleet(*_degrees(ranks), timeout=_TIMEOUT_SECONDS)
     yield from collective_probes()
     yield from shared_attention_probes("disk")
-    offload = "disk" if kernels.device_kind() == "cpu" else "host"
+    offload = "disk" if on_cpu else "host"
     yield from pipeline_probes(offload)
-    for step in steps:
+    for step in plain + hybrid:
         yield step.probe(offload)
     for state in ({"sharding": "stage2"}, {"sharding": "stage3"}, {"offload_model": True}):
-        yield steps[-1].probe(offload, **state)
+        yield plain[1].probe(offload, **state)
     yield from rate_probes()

@@ -31,6 +31,11 @@ def float_dtypes() -> list[str]:
     return ["float32", "bfloat16", "float16"] if kernels.has_bfloat16() else ["float32", "float16"]
 
 
+def computed_dtypes() -> list[str]:
+    """Those of them that take ways of their own. A CPU widens float16 as it does bfloat16."""
+    return float_dtypes()[: 2 if kernels.device_kind() == "cpu" else None]
+
+
 def on_device(array: np.ndarray, dtype: str) -> Tensor:
     return paddle.to_tensor(array.astype(np.float32)).astype(dtype)
 

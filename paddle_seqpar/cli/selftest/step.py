@@ -9,6 +9,7 @@ import numpy as np
 
 from ... import distributed
 from ...distributed.param_group import ParamGroup
+from ...distributed.sharding import shards_of
 from ...models import build_model, own_part
 from ...training.engine import Engine
 from .probe import Probe, on_host
@@ -32,10 +33,8 @@ _CONFIG: dict[str, Any] = {
     "lr_scheduler_type": "constant",
     "scale_loss": 128.0,
 }
-# It runs in float32, as rounding would turn some of its router's choices.
-HYBRID = {
+_HYBRID: dict[str, Any] = {
     "model_type": "qwen3_5_moe_text",
-    "num_experts": 6,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 32,
@@ -89,6 +88,14 @@ class TrainingStep:
         return np.array([result.loss, result.grad_norm]), updates, [own_part(p).slices for p in model.parameters()]
 
 
+def hybrid_step(dtype: str) -> TrainingStep:
+    """With the delta rule and experts. Half precision would turn some of a router's choices, so there it takes all."""
+    return TrainingStep(dtype, **_HYBRID, num_experts=6 if dtype == "float32" else _HYBRID["num_experts_per_tok"])
+
+
 def _weights(model: Any) -> list[np.ndarray]:
     with ParamGroup([model]).fetched():
-        return [on_host(parameter) for parameter in model.parameters()]
+        weights = [on_host(parameter) for parameter in model.parameters()]
+    if shards := shards_of(model.parameters()):
+        shards.settle()  # leaves nothing on its way for the next probe
+    return weights

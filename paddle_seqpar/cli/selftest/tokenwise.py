@@ -17,7 +17,7 @@ from ...context_parallel.layout import SequenceLayout
 from ...kernels.grouped import Routes
 from ...models.feed_forwards.experts import grouped_linear
 from ...sequence_parallel.linear_ops import column_linear
-from .probe import Probe, draw_leaves, float_dtypes, on_device, on_host, worst_error
+from .probe import Probe, computed_dtypes, draw_leaves, on_device, on_host, worst_error
 
 _TOKENS, _WIDTH, _COLUMNS = 5, 16, 11
 _EPSILON, _STEP = 1e-5, 1e-5
@@ -37,9 +37,17 @@ def _rms_scaled(x: np.ndarray) -> np.ndarray:
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + _EPSILON)
 
 
-def _rotated(x: np.ndarray) -> np.ndarray:
-    turned = (x[..., : _WIDTH // 2] + 1j * x[..., _WIDTH // 2 :]) * np.exp(1j * _ANGLES)[:, :, None]
-    return np.concatenate([turned.real, turned.imag], -1)
+def _rotary(interleaved: bool) -> _Op:
+    def ours(x: Tensor) -> Tensor:
+        cos, sin = (on_device(table(_ANGLES), "float32") for table in (np.cos, np.sin))
+        return kernels.rotate(x, cos, sin, interleaved)
+
+    def formula(x: np.ndarray) -> np.ndarray:
+        real, imaginary = (x[..., ::2], x[..., 1::2]) if interleaved else np.split(x, 2, -1)
+        turned = (real + 1j * imaginary) * np.exp(1j * _ANGLES)[:, :, None]
+        return np.stack([turned.real, turned.imag], -1 if interleaved else -2).reshape(x.shape)
+
+    return _Op([(1, _TOKENS, 2, _WIDTH)], ours, formula)
 
 
 def _cross_entropy(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -69,13 +77,8 @@ _OPS = {
         partial(kernels.layer_norm, eps=_EPSILON),
         lambda x, gain, bias: _rms_scaled(x - x.mean(-1, keepdims=True)) * gain + bias,
     ),
-    "rotary": _Op(
-        [(1, _TOKENS, 2, _WIDTH)],
-        lambda x: kernels.rotate(
-            x, on_device(np.cos(_ANGLES), "float32"), on_device(np.sin(_ANGLES), "float32"), False
-        ),
-        _rotated,
-    ),
+    "rotary": _rotary(False),
+    "interleaved rotary": _rotary(True),
     "SwiGLU": _Op(
         [_ROWS, _ROWS], partial(kernels.gated, name="silu"), lambda gate, up: gate * up / (1 + np.exp(-gate))
     ),
@@ -102,7 +105,7 @@ _OPS = {
 
 def tokenwise_probes() -> Iterator[Probe]:
     for name, op in _OPS.items():
-        for dtype in float_dtypes()[:2]:
+        for dtype in computed_dtypes():
             yield Probe(name, dtype, partial(_error, op, dtype), kernels.kernel_tolerance(dtype))
 
 
