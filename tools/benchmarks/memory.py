@@ -31,7 +31,7 @@ PLANNED += [
     (4096, {"recompute": True, "sharding": "stage3"}),
 ]
 LONG, DOCUMENT = (2**17, 2**20), 1024
-PIPELINED = (2**14, 2**17)
+PIPELINED = (2**14, 2**16)
 TINY_LLAMA = {
     "model.vocab_size": 32000,
     "model.hidden_size": 2048,
@@ -73,12 +73,10 @@ def long_step(runner: Runner) -> None:
 def pipeline(runner: Runner) -> None:
     """The larger peak of two pipeline stages, on packed documents of 1,024 tokens, with recompute and disk offload"""
     keys = OFFLOADED | {"sep_parallel_size": 1, "pipeline_model_parallel_size": 2, "gradient_accumulation_steps": 2}
-    short, long = (runner.train(length, document=DOCUMENT, **keys).peak_bytes for length in PIPELINED)
-    config = runner.config(PIPELINED[1], **keys)
-    whole = Run(config, config.architecture, runner.device).hidden_bytes / PIPELINED[1]
-    report(f"{PIPELINED[0]:,} and {PIPELINED[1]:,} tokens", f"{short / MIB:,.0f} MiB", f"{long / MIB:,.0f} MiB")
-    growth = (long - short) / (PIPELINED[1] - PIPELINED[0])
-    report("growth", f"{growth:.0f} bytes a token", f"{growth / whole:.1%} of one state")
+    for length in PIPELINED:
+        config, peak = runner.config(length, **keys), runner.train(length, document=DOCUMENT, **keys).peak_bytes
+        whole = Run(config, config.architecture, runner.device).hidden_bytes
+        report(f"{length:,} tokens", f"{peak / MIB:,.0f} MiB", f"one state: {whole / MIB:,.0f} MiB")
 
 
 def model_state(runner: Runner) -> None:
