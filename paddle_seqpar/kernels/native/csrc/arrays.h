@@ -20,6 +20,8 @@ ALWAYS_INLINE float from_float16(std::uint32_t half) {
     return from_bits(sign | (load<std::uint32_t>(&subnormal) & is_subnormal) | (normal & ~is_subnormal));
 }
 
+constexpr int kFirstCache = 3, kSecondCache = 2;  // as __builtin_prefetch names them
+
 struct Input {
     const void* data;
     Type type;
@@ -41,14 +43,16 @@ struct Input {
     }
 
     // The processor does not foresee short rows that lie far apart.
+    template <int kCache = kFirstCache>
     ALWAYS_INLINE void prefetch(Index offset, Index count) const {
         const Index size = type == Type::kFloat32 ? 4 : 2;
         const char* from = static_cast<const char*>(data) + offset * size;
-        for (Index byte = 0; byte < count * size; byte += 4 * kLineFloats) __builtin_prefetch(from + byte);
+        for (Index byte = 0; byte < count * size; byte += 4 * kLineFloats) __builtin_prefetch(from + byte, 0, kCache);
     }
 };
 
-ALWAYS_INLINE void prefetch(const float* from, Index count) { Input{from, Type::kFloat32}.prefetch(0, count); }
+ALWAYS_INLINE Input floats(const float* data) { return {data, Type::kFloat32}; }
+ALWAYS_INLINE void prefetch(const float* from, Index count) { floats(from).prefetch(0, count); }
 
 // Rows an odd number of cache lines apart spread over all cache sets.
 constexpr Index pitch_for(Index width) { return (ceil_div(width, kLineFloats) | 1) * kLineFloats; }

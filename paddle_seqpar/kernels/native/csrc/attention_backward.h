@@ -3,18 +3,6 @@
 
 #include "attention_scores.h"
 
-// A query tile's rows, each filled up with zeros to whole vectors.
-struct QueryRows {
-    Index width, pitch;
-    Scratch data;
-
-    explicit QueryRows(Index dim) : width(round_up(dim, kLanes)), pitch(pitch_for(dim)), data(kQueryTile * pitch) {
-        std::fill_n(&data[0], kQueryTile * pitch, 0.f);
-    }
-
-    Matrix from(Index query) const { return {data + query * pitch, pitch}; }
-};
-
 template <bool kPairs>
 class BackwardWorker {
   public:
@@ -41,10 +29,17 @@ class BackwardWorker {
             }
             slab_.for_each_reader(block_, share, [&](const QueryTile& tile, Index head) {
                 read_queries(share.row, tile, head);
+                Lookahead soon[] = {{block_, floats(block_.dq), block_.dim, share.row, head, tile.queries},
+                                    {block_, block_.q, block_.dim, share.row, head, tile.following},
+                                    {block_, block_.dout, block_.value_dim, share.row, head, tile.following},
+                                    {block_, block_.final_out, block_.value_dim, share.row, head, tile.following}};
                 for (Index slot = 0; slot < slab_.count; slot++) {
                     const Range keys = tile.seen_by_any(slot);
                     if (keys.empty()) continue;
-                    for (Index panel = 0; panel < tile.panels(); panel++) differentiate(tile, panel, slot, keys);
+                    for (Index panel = 0; panel < tile.panels(); panel++) {
+                        for (Lookahead& rows : soon) rows.step();
+                        differentiate(tile, panel, slot, keys);
+                    }
                     sum_over_queries(tile, slot, keys);
                     if (dbias) sum_diagonals(tile, keys, dbias + head * block_.distances());
                 }
@@ -59,10 +54,8 @@ class BackwardWorker {
     static constexpr Index kStrip = 4 * kTileRows;  // keys whose gradients are summed over the same queries
 
     void read_queries(Index row, const QueryTile& tile, Index head) {
-        scores_.start(tile, head);
         dropout_.start(row, head, tile);
         dq_.clear();
-        if (tile.queries.size() < kQueryTile) dout_.clear();
         std::fill_n(lse_, kQueryTile, kInfinity);  // makes every weight of a query that sees nothing 0
         std::fill_n(mean_dweight_, kQueryTile, 0.f);
         for (Index i = 0; i < tile.queries.size(); i++) {
@@ -71,20 +64,19 @@ class BackwardWorker {
             const Index dim = block_.dim, value_dim = block_.value_dim;
             block_.q.prefetch(ahead * dim, dim);
             for (const Input& input : {block_.dout, block_.final_out}) input.prefetch(ahead * value_dim, value_dim);
-            float *q = q_rows_.from(i)[0], *dout = dout_rows_.from(i)[0], out[kMaxDim];
+            float *q = q_rows_[i], *dout = dout_rows_[i], out[kMaxDim];
             block_.q.read(at * dim, dim, q);
             block_.dout.read(at * value_dim, value_dim, dout);
             block_.final_out.read(at * value_dim, value_dim, out);
             std::fill(out + value_dim, out + dout_rows_.width, 0.f);
-            scores_.put_query(i, q);
-            dout_.put(i, dout);
             Vec products = {};
             for (Index d = 0; d < dout_rows_.width; d += kLanes) products += load(out + d) * load(dout + d);
             mean_dweight_[i] = sum_lanes(products);
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) lse_[i] = lse / kLn2;
         }
-        scores_.finish_queries();
+        scores_.start(tile, head, q_rows_);
+        dout_.read(dout_rows_, tile);
         if constexpr (kPairs) {
             dout_.pair_up();
             for (const QueryRows* rows : {&q_rows_, &dout_rows_}) {
@@ -121,12 +113,13 @@ class BackwardWorker {
         for (Index i = 0; i < kPanel; i += kLanes) {
             const Index query = panel * kPanel + i;
             const Vec lse = load(lse_ + query), mean = load(mean_dweight_ + query);
-            for (Index key = 0; key < keys.size(); key++) {
-                const Vec probability = exp2(load(weights[key] + i) - lse);
-                const Vec kept = kDropout ? dropout_.factors(keys.first + key, query) : splat(1);
-                store(weights[key] + i, probability * kept);
-                store(dscores[key] + i, probability * (load(dscores[key] + i) * kept - mean));
-            }
+            for_each_power(
+                keys.size(), [&](Index key) { return load(weights[key] + i) - lse; },
+                [&](Index key, Vec probability) {
+                    const Vec kept = kDropout ? dropout_.factors(keys.first + key, query) : splat(1);
+                    store(weights[key] + i, probability * kept);
+                    store(dscores[key] + i, probability * (load(dscores[key] + i) * kept - mean));
+                });
         }
     }
 
@@ -168,12 +161,13 @@ class BackwardWorker {
 
     void write_query_gradients(Index row, const QueryTile& tile, Index head) const {
         const float scale = block_.scale;
+        dq_.write(q_rows_, tile);  // whose own values have been used
         for (Index i = 0; i < tile.queries.size(); i++) {
             const Index query = tile.queries.first + i, ahead = std::min(query + kRowsAhead, tile.queries.stop - 1);
             prefetch(block_.dq + block_.query_row(row, ahead, head) * block_.dim, block_.dim);
             float* dq = block_.dq + block_.query_row(row, query, head) * block_.dim;
-            const float* sums = &dq_.at(i, 0);
-            for (Index d = 0; d < block_.dim; d++) dq[d] += sums[d * kPanel] * scale;
+            const float* sums = q_rows_[i];
+            for (Index d = 0; d < block_.dim; d++) dq[d] += sums[d] * scale;
         }
     }
 

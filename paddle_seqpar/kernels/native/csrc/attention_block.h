@@ -10,6 +10,7 @@
 #include "arrays.h"
 #include "multiply.h"
 #include "threads.h"
+#include "transpose.h"
 
 constexpr Index kMaxDim = 256;
 constexpr Index kQueryTile = 128;
@@ -170,7 +171,7 @@ class Readers {
 
 // A tile of one head's queries, and what each of its panels sees of each tile of a slab.
 struct QueryTile {
-    Range queries;
+    Range queries, following;  // the second are those of the share's next tile
     Mask mask;
     Seen seen[kSlabTiles][kPanels];
 
@@ -185,17 +186,57 @@ struct QueryTile {
     }
 };
 
-// A query tile's rows, transposed: [panel, dim, kPanel].
+// Brings some queries' rows of a tensor into the cache, one at each step. Asked for at once, they would be waited for.
+class Lookahead {
+  public:
+    Lookahead(const Attention& block, Input tensor, Index dim, Index row, Index head, Range queries)
+        : tensor_(tensor),
+          dim_(dim),
+          stride_(block.heads * dim),
+          offset_(block.query_row(row, queries.first, head) * dim),
+          left_(queries.size()) {}
+
+    void step() {
+        if (left_-- > 0) tensor_.prefetch<kSecondCache>(offset_, dim_);
+        offset_ += stride_;
+    }
+
+  private:
+    Input tensor_;
+    Index dim_, stride_, offset_, left_;
+};
+
+// A query tile's rows, each filled up with zeros to whole vectors.
+struct QueryRows {
+    Index width, pitch;
+    Scratch data;
+
+    explicit QueryRows(Index dim) : width(round_up(dim, kLanes)), pitch(pitch_for(dim)), data(kQueryTile * pitch) {
+        std::fill_n(&data[0], kQueryTile * pitch, 0.f);
+    }
+
+    Matrix from(Index query) const { return {data + query * pitch, pitch}; }
+    float* operator[](Index query) const { return data + query * pitch; }
+    // The last panel is computed whole, so its spare lanes must hold numbers.
+    void clear_past(Index queries) const { std::fill((*this)[queries], (*this)[round_up(queries, kPanel)], 0.f); }
+};
+
+// The same, transposed: [panel, dim, kPanel].
 class Panels {
   public:
-    explicit Panels(Index dim) : dim_(dim), data_(kQueryTile * dim) {}
+    explicit Panels(Index dim) : dim_(round_up(dim, 4)), data_(kQueryTile * dim_) { clear(); }
 
     Matrix operator[](Index panel) const { return {data_ + panel * dim_ * kPanel, kPanel}; }
-    float& at(Index query, Index d) const { return (*this)[query / kPanel][d][query % kPanel]; }
     void clear() const { std::fill_n(&data_[0], kQueryTile * dim_, 0.f); }
-    void put(Index query, const float* row, float factor = 1) const {
-        float* column = &at(query, 0);
-        for (Index d = 0; d < dim_; d++) column[d * kPanel] = row[d] * factor;
+    void read(const QueryRows& rows, const QueryTile& tile) const {
+        rows.clear_past(tile.queries.size());
+        for (Index n = 0; n < tile.panels(); n++) transpose_into((*this)[n], rows.from(n * kPanel), kPanel, dim_);
+    }
+    void write(const QueryRows& rows, const QueryTile& tile) const {
+        for (Index n = 0; n < tile.panels(); n++) transpose_into(rows.from(n * kPanel), (*this)[n], dim_, kPanel);
+    }
+    void scale(const QueryTile& tile, float factor) const {
+        for (Index i = 0; i < tile.panels() * dim_ * kPanel; i += kLanes) store(data_ + i, load(data_ + i) * factor);
     }
     // In place, as the right side of products along the dimension.
     void pair_up() const { pair_rows((*this)[0], {0, kPanels * dim_}, kPanel, (*this)[0]); }
@@ -305,7 +346,8 @@ struct Slab {
             }
             for (Index number = share.first_query_tile; number * kQueryTile < block.queries;
                  number += share.query_stride) {
-                tile.queries = {number * kQueryTile, std::min(block.queries, (number + 1) * kQueryTile)};
+                tile.queries = queries_of(block, number);
+                tile.following = queries_of(block, number + share.query_stride);
                 bool sees_any = false;
                 for (Index slot = 0; slot < count; slot++) {
                     for (Index panel = 0; panel < tile.panels(); panel++) {
@@ -319,6 +361,10 @@ struct Slab {
     }
 
   private:
+    static Range queries_of(const Attention& block, Index tile) {
+        return Range{tile * kQueryTile, (tile + 1) * kQueryTile} & Range{0, block.queries};
+    }
+
     static Range heads_of(const Attention& block, const Share& share) {
         return {block.first_head_of(share.kv_head), block.first_head_of(share.kv_head + 1)};
     }

@@ -11,6 +11,8 @@ class ForwardWorker {
           slab_(block),
           scores_(block),
           dropout_(block),
+          q_rows_(block.dim),
+          out_rows_(block.value_dim),
           out_(block.value_dim),
           weights_(kKeyTile * kPanel) {}
 
@@ -18,9 +20,13 @@ class ForwardWorker {
         slab_.for_each(block_, share, [&] {
             slab_.for_each_reader(block_, share, [&](const QueryTile& tile, Index head) {
                 read_state(share.row, tile, head);
+                Lookahead soon[] = {{block_, block_.q, block_.dim, share.row, head, tile.following},
+                                    {block_, floats(block_.out), block_.value_dim, share.row, head, tile.following}};
                 for (Index slot = 0; slot < slab_.count; slot++) {
                     for (Index panel = 0; panel < tile.panels(); panel++) {
-                        if (!tile.seen[slot][panel].keys.empty()) attend(panel, slot, tile.seen[slot][panel]);
+                        if (tile.seen[slot][panel].keys.empty()) continue;
+                        for (Lookahead& rows : soon) rows.step();
+                        attend(panel, slot, tile.seen[slot][panel]);
                     }
                 }
                 write_state(share.row, tile, head);
@@ -31,9 +37,7 @@ class ForwardWorker {
   private:
     // A normalised output is a weighted sum whose weights add up to 1 when the log-sum-exp is taken as the peak.
     void read_state(Index row, const QueryTile& tile, Index head) {
-        scores_.start(tile, head);
         dropout_.start(row, head, tile);
-        if (tile.queries.size() < kQueryTile) out_.clear();
         std::fill_n(peak_, kQueryTile, kLowest);
         std::fill_n(total_, kQueryTile, 0.f);
         for (Index i = 0; i < tile.queries.size(); i++) {
@@ -41,14 +45,13 @@ class ForwardWorker {
             const Index ahead = block_.query_row(row, std::min(query + kRowsAhead, block_.queries - 1), head);
             block_.q.prefetch(ahead * block_.dim, block_.dim);
             prefetch(block_.out + ahead * block_.value_dim, block_.value_dim);
-            float q[kMaxDim];
-            block_.q.read(at * block_.dim, block_.dim, q);
-            scores_.put_query(i, q);
-            out_.put(i, block_.out + at * block_.value_dim);
+            block_.q.read(at * block_.dim, block_.dim, q_rows_[i]);
+            floats(block_.out).read(at * block_.value_dim, block_.value_dim, out_rows_[i]);
             const float lse = block_.lse[block_.lse_offset(row, query, head)];
             if (lse != -kInfinity) peak_[i] = lse / kLn2, total_[i] = 1;
         }
-        scores_.finish_queries();
+        scores_.start(tile, head, q_rows_);
+        out_.read(out_rows_, tile);
     }
 
     void attend(Index panel, Index slot, Seen seen) {
@@ -74,11 +77,9 @@ class ForwardWorker {
             const Vec new_peak = max(max(peaks[0], peaks[1]), max(peaks[2], peaks[3]));
             const Vec shrink = exp2(load(peak) - new_peak);
             Vec sum = {};
-            for (key = 0; key < count; key++) {
-                const Vec weight = exp2(load(weights[key] + i) - new_peak);
-                store(weights[key] + i, weight);
-                sum += weight;
-            }
+            for_each_power(
+                count, [&](Index key) { return load(weights[key] + i) - new_peak; },
+                [&](Index key, Vec weight) { store(weights[key] + i, weight), sum += weight; });
             store(peak, new_peak);
             store(total, load(total) * shrink + sum);
             if (sum_lanes(1.f - shrink) == 0) continue;  // peaks soon stop rising
@@ -96,12 +97,13 @@ class ForwardWorker {
     }
 
     void write_state(Index row, const QueryTile& tile, Index head) const {
+        out_.write(out_rows_, tile);
         for (Index i = 0; i < tile.queries.size(); i++) {
             if (total_[i] == 0) continue;
             const Index query = tile.queries.first + i;
             float* out = block_.out + block_.query_row(row, query, head) * block_.value_dim;
-            const float *sums = &out_.at(i, 0), share = 1 / total_[i];
-            for (Index d = 0; d < block_.value_dim; d++) out[d] = sums[d * kPanel] * share;
+            const float *sums = out_rows_[i], share = 1 / total_[i];
+            for (Index d = 0; d < block_.value_dim; d++) out[d] = sums[d] * share;
             block_.lse[block_.lse_offset(row, query, head)] = peak_[i] * kLn2 + std::log(total_[i]);
         }
     }
@@ -110,6 +112,7 @@ class ForwardWorker {
     Slab<kPairs> slab_;
     Scores<kPairs> scores_;
     Dropout dropout_;
+    QueryRows q_rows_, out_rows_;
     Panels out_;
     Scratch weights_;  // [key, query of a panel]
     float peak_[kQueryTile], total_[kQueryTile];

@@ -68,13 +68,14 @@ class Scores {
   public:
     explicit Scores(const Attention& block) : block_(block), q_(block.dim) {}
 
-    void start(const QueryTile& tile, Index head) {
+    void start(const QueryTile& tile, Index head, const QueryRows& q) {
         tile_ = &tile, head_ = head;
-        if (tile.queries.size() < kQueryTile) q_.clear();
-    }
-    void put_query(Index query, const float* row) { q_.put(query, row, kPairs ? 1 : block_.scale * kLog2E); }
-    void finish_queries() const {
-        if constexpr (kPairs) q_.pair_up();
+        q_.read(q, tile);
+        if constexpr (kPairs) {
+            q_.pair_up();
+        } else {
+            q_.scale(tile, block_.scale * kLog2E);
+        }
     }
 
     // to[key - keys.first][query of the panel]; -inf where the query does not see the key.

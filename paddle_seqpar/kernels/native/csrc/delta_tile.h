@@ -6,6 +6,7 @@
 #include "arrays.h"
 #include "multiply.h"
 #include "rows.h"
+#include "transpose.h"
 
 constexpr Index kDeltaTile = 32;  // tokens: longer tiles do more work between them, and shorter ones more on the state
 
@@ -38,29 +39,6 @@ ALWAYS_INLINE float dot(const float* a, const float* b, Index columns) {
 
 ALWAYS_INLINE void scale_row(float* to, const float* from, float factor, Index columns) {
     across(columns, [=](Index at) { store(to + at, load(from + at) * factor); });
-}
-
-// Both sizes are rounded up to multiples of 4.
-inline void transpose_into(Matrix to, Matrix from, Index rows, Index columns) {
-    using Quad = float __attribute__((vector_size(16)));
-    for (Index column = 0; column < columns; column += 4) {  // writing in order, as `to` may not be in the cache
-        for (Index row = 0; row < rows; row += 4) {
-            Quad in[4];
-            UNROLL for (int i = 0; i < 4; i++) in[i] = load<Quad>(from[row + i] + column);
-#ifdef __clang__
-#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-            using Picks = int __attribute__((vector_size(16)));
-#define PICK(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
-#endif
-            const Quad a = PICK(in[0], in[1], 0, 4, 1, 5), b = PICK(in[2], in[3], 0, 4, 1, 5);
-            const Quad c = PICK(in[0], in[1], 2, 6, 3, 7), d = PICK(in[2], in[3], 2, 6, 3, 7);
-            const Quad out[] = {PICK(a, b, 0, 1, 4, 5), PICK(a, b, 2, 3, 6, 7), PICK(c, d, 0, 1, 4, 5),
-                                PICK(c, d, 2, 3, 6, 7)};
-#undef PICK
-            UNROLL for (int i = 0; i < 4; i++) std::memcpy(to[column + i] + row, &out[i], sizeof(Quad));
-        }
-    }
 }
 
 template <Left left = Left::kPlain>

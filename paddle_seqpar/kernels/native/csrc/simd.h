@@ -48,7 +48,11 @@ ALWAYS_INLINE V load(const void* from) {
 
 ALWAYS_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
 ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
+#if defined(__AVX2__) && !defined(__AVX512F__) && LANES == 8  // GCC compares and blends if one is a constant
+ALWAYS_INLINE Vec max(Vec a, Vec b) { return __builtin_ia32_maxps256(a, b); }
+#else
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
+#endif
 ALWAYS_INLINE Vec zero_where(Ints condition, Vec value) { return (Vec)((Ints)value & ~condition); }
 
 ALWAYS_INLINE float sum_lanes(Vec value) {
@@ -57,12 +61,39 @@ ALWAYS_INLINE float sum_lanes(Vec value) {
     return sum;
 }
 
-// 2^x for x < 127, within 2e-7. Exactly 0 below -126, so that no denormal appears; NaN stays NaN.
-ALWAYS_INLINE Vec exp2(Vec x) {
+// 2^x for x < 127, within 2e-7. Exactly 0 below -126.5; NaN stays NaN.
+// Each is one long chain of steps, so several are faster side by side than one after another.
+template <int kCount>
+ALWAYS_INLINE void exp2_each(Vec (&x)[kCount]) {
     constexpr float kRounder = 12582912.f + 127;  // 1.5 * 2^23 pushes the fraction out; 127 is the exponent's bias
-    const Vec rounded = x + kRounder;
-    const Vec f = x - (rounded - kRounder);
-    const Vec high_terms = 0.0555073377f + f * (0.00967151753f + f * 0.00132647352f);  // minimax on [-0.5, 0.5]
-    const Vec fraction = 1.f + f * (0.693146978f + f * (0.24022242f + f * high_terms));
-    return zero_where(x < -126.f, fraction * (Vec)((Bits)rounded << 23));
+    constexpr float kTerms[] = {0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f};  // minimax on [-0.5, 0.5]
+    Vec rounded[kCount], sum[kCount];
+    UNROLL for (int i = 0; i < kCount; i++) x[i] = max(splat(-127.f), x[i]);
+    UNROLL for (int i = 0; i < kCount; i++) rounded[i] = x[i] + kRounder;
+    UNROLL for (int i = 0; i < kCount; i++) x[i] -= rounded[i] - kRounder, sum[i] = splat(0.00132647352f);
+    UNROLL for (const float term : kTerms) {
+        UNROLL for (int i = 0; i < kCount; i++) sum[i] = sum[i] * x[i] + term;
+    }
+    UNROLL for (int i = 0; i < kCount; i++) x[i] = sum[i] * (Vec)((Bits)rounded[i] << 23);
+}
+
+ALWAYS_INLINE Vec exp2(Vec x) {
+    Vec one[] = {x};
+    exp2_each(one);
+    return one[0];
+}
+
+constexpr int kSideBySide = 4;
+
+// For each i below `count`: calls use(i, 2^exponent(i)).
+template <class Exponent, class Use>
+ALWAYS_INLINE void for_each_power(Index count, Exponent exponent, Use use) {
+    Index first = 0;
+    for (; first + kSideBySide <= count; first += kSideBySide) {
+        Vec powers[kSideBySide];
+        UNROLL for (int i = 0; i < kSideBySide; i++) powers[i] = exponent(first + i);
+        exp2_each(powers);
+        UNROLL for (int i = 0; i < kSideBySide; i++) use(first + i, powers[i]);
+    }
+    for (; first < count; first++) use(first, exp2(exponent(first)));
 }
