@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::size_t kAlignment = 4096;  // Paddle's
 constexpr std::size_t kSmallest = 256 << 10;
-constexpr std::size_t kLargest = 64 << 20;  // larger blocks go straight back to the system
+constexpr std::size_t kLargest = 640 << 20;  // larger blocks go straight back to the system
 constexpr std::size_t kSlack = 16 << 20;    // how far blocks in use and idle blocks together may pass the peak in use
 constexpr std::size_t kSlots = 1024;
 
@@ -91,7 +91,7 @@ int cached_memalign(void** memory, std::size_t alignment, std::size_t size) {
     if (alignment > kAlignment || size < kSmallest) return posix_memalign(memory, alignment, size);
     *memory = cache.take(size);
 #ifdef MADV_HUGEPAGE  // such a block is new every time, and large pages take far fewer faults
-    if (*memory && size >= kLargest) madvise(*memory, size, MADV_HUGEPAGE);
+    if (*memory && size >= 4 << 20) madvise(*memory, size, MADV_HUGEPAGE);
 #endif
     return *memory ? 0 : ENOMEM;
 }

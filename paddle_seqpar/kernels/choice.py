@@ -10,7 +10,7 @@ import paddle
 
 from ..errors import UsageError
 from ..families.parts import MAX_HEAD_DIM
-from . import cuda, native
+from . import cuda, library, native
 from .device import KERNEL_VARIABLE, device_kind
 from .interface import AttentionKernel
 from .portable import PortableKernel
@@ -68,7 +68,7 @@ def kernel_obstacle(
     if head_dim > MAX_HEAD_DIM:
         return f"the head dimension is {head_dim} and the native kernel takes at most {MAX_HEAD_DIM}"
     if not native.available():
-        return "the native kernel was not built (install a C++ compiler, then reinstall paddle_seqpar)"
+        return library.obstacle()
     return None
 
 

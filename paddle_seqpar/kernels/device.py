@@ -18,7 +18,7 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from ..compat.runtime import registered_ops
-from . import onednn
+from . import casts, library, onednn
 
 # A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
 ALIGNMENT_BYTES = 16
@@ -27,7 +27,7 @@ MOST_INDEXED = 2**31 - 1  # elements of one tensor: flash attention and the fuse
 KERNEL_VARIABLE = "PADDLE_SEQPAR_KERNEL"
 _LongestArray = ctypes.c_char * 2**46  # one type for every size, as ctypes never frees a type
 _HOST = paddle.CPUPlace()
-_LARGE_CAST = 2**16  # elements, from which oneDNN repays its set-up
+_LARGE_CAST = 2**14  # elements, from which our own repays its call
 
 
 def device_kind() -> str:
@@ -109,8 +109,8 @@ def cast(x: Tensor, dtype: paddle.dtype) -> Tensor:
     """x in `dtype`; x itself, not a copy, if it already is."""
     if x.dtype == dtype:
         return x
-    is_slow = {x.dtype, dtype} == {paddle.float32, paddle.bfloat16} and math.prod(x.shape) >= _LARGE_CAST
-    return _Cast.apply(x, dtype) if is_slow and x.place.is_cpu_place() and multiplies_bfloat16() else x.astype(dtype)
+    is_slow = (x.dtype, dtype) in casts.CASTS and math.prod(x.shape) >= _LARGE_CAST and x.place.is_cpu_place()
+    return _Cast.run(x, dtype) if is_slow and fast_paths_apply() and library.available() else x.astype(dtype)
 
 
 class _NoGraph:
@@ -131,11 +131,11 @@ def host_empty(shape: Sequence[int], dtype: paddle.dtype = paddle.float32) -> Te
     return _C_ops.empty(shape, dtype, _HOST)
 
 
-class _Cast(PyLayer):
+class _Cast(Op):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: paddle.dtype) -> Tensor:
         ctx.source_dtype = x.dtype
-        return onednn.convert(x, dtype) if x.is_contiguous() else x.astype(dtype)
+        return casts.convert(x, dtype) if x.is_contiguous() else x.astype(dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:

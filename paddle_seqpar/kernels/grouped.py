@@ -13,9 +13,19 @@ from ..compat.tensors import view_rows
 from ..schedule.masks import Span
 from ..schedule.order import end_to_end
 from .copies import concat, packed
-from .device import MOST_INDEXED, accumulator_dtype, cast, fast_paths_apply, has_cuda_op, numpy_view, upload, widen
-from .matmuls import add_matmul, operand, product
-from .native import grouped as native
+from .device import (
+    MOST_INDEXED,
+    accumulator_dtype,
+    cast,
+    fast_paths_apply,
+    has_cuda_op,
+    host_empty,
+    numpy_view,
+    upload,
+    widen,
+)
+from .matmuls import add_matmul, host_floats, operand, product
+from .native import products as native
 
 
 class Routes:
@@ -78,16 +88,12 @@ def grouped_product(
 
     If it `spreads`, x is `[tokens, in]`. If it `collects`, the result is each token's sum, `[tokens, out]`.
     """
-    dtype, x, stack = x.dtype, packed(operand(x, stack)), packed(stack)
-    width = stack.shape[1 if transposed else 2]
-    if native.takes(routes.sizes, x, stack):
-        out = (
-            paddle.zeros([routes.count, width], x.dtype)
-            if collects
-            else paddle.empty([sum(routes.sizes), width], x.dtype)
-        )
-        native.multiply((x, out), routes.tokens_if(spreads, collects), stack, routes.sizes, transposed)
+    dtype, x, stack, width = x.dtype, packed(x), packed(stack), stack.shape[1 if transposed else 2]
+    if _is_native(x, stack):
+        out = paddle.zeros([routes.count, width], "float32") if collects else host_empty([sum(routes.sizes), width])
+        native.multiply_by_expert((x, out), routes.tokens_if(spreads, collects), stack, routes.sizes, transposed)
         return cast(out, dtype)
+    x = operand(x, stack)
     if _has_grouped_op(x, stack, stack, routes):
         rows = _C_ops.batched_gemm(routes.spread(x) if spreads else x, stack, routes.sizes, False, transposed)
     else:
@@ -102,8 +108,8 @@ def grouped_product(
 def add_grouped_outer(total: Tensor, x: Tensor, dy: Tensor, routes: Routes, spreads: bool, collects: bool) -> None:
     """Add the gradient of `grouped_product`'s stack to the float32 `total`."""
     x, dy = packed(x), packed(dy)
-    if native.takes(routes.sizes, x, dy, total):
-        native.multiply((x, dy), routes.tokens_if(spreads, collects), total, routes.sizes, outer=True)
+    if _is_native(x, dy, total):
+        native.multiply_by_expert((x, dy), routes.tokens_if(spreads, collects), total, routes.sizes, outer=True)
         return
     if not _has_grouped_op(x, dy, total, routes):
         for expert, *own in zip(routes.groups, routes.by_expert(x, spreads), routes.by_expert(dy, collects)):
@@ -131,6 +137,10 @@ def row_products(a: Tensor, b: Tensor) -> Tensor:
     if not fast_paths_apply(a, b):
         return (widen(a) * widen(b)).sum(1, dtype=accumulator_dtype(a))
     return paddle.to_tensor(np.einsum("rw,rw->r", numpy_view(a), numpy_view(b)))
+
+
+def _is_native(*tensors: Tensor) -> bool:
+    return host_floats(*tensors) and all(x.size for x in tensors) and native.is_fastest_by_expert()
 
 
 def _has_grouped_op(a: Tensor, b: Tensor, stack: Tensor, routes: Routes) -> bool:

@@ -22,6 +22,8 @@ from .device import (
     numpy_view,
     widen,
 )
+from .library import FLOAT_TYPES
+from .native import products as native
 
 
 def operand(x: Tensor, weight: Tensor) -> Tensor:
@@ -38,17 +40,9 @@ def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = 
 
 def product(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
     """a `[..., k]` (or `[k, m]`, transposed) times b `[k, n]` (or `[n, k]`). A CPU gives float32 for half precision."""
-    a, b = _operands(a, b)
-    if not _leaves_paddle(a, b, transpose_a, transpose_b):
-        return paddle.matmul(widen(a), widen(b), transpose_a, transpose_b)
-    out = host_empty([*(a.shape[1:] if transpose_a else a.shape[:-1]), b.shape[0 if transpose_b else 1]])
-    is_one_row = a.dtype == paddle.float32 and math.prod(out.shape[:-1]) == 1  # numpy's BLAS then reads b faster
-    if onednn.available() and not is_one_row:
-        onednn.gemm(packed(a), packed(b), transpose_a, transpose_b, out, adds=False)
-        return out
-    left, right = numpy_view(a).T if transpose_a else numpy_view(a), numpy_view(b).T if transpose_b else numpy_view(b)
-    with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
-        np.matmul(left.reshape(-1, left.shape[-1]), right, out=numpy_view(out).reshape(-1, right.shape[1]))
+    if not (shape := _shape_outside_paddle(a, b, transpose_a, transpose_b)):
+        return paddle.matmul(*map(widen, _operands(a, b)), transpose_a, transpose_b)
+    _multiply_on_host(a, b, (transpose_a, transpose_b), out := host_empty(shape), adds=False)
     return out
 
 
@@ -56,13 +50,13 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, t
     """Add the product of a and b into the float32 `total`."""
     if not a.size:
         return
-    a, b = _operands(a, b)
     shape = [*(a.shape[1:] if transpose_a else a.shape[:-1]), b.shape[0 if transpose_b else 1]]
     in_place = total.dtype == paddle.float32 and total.is_contiguous() and list(total.shape) == shape
+    if in_place and _shape_outside_paddle(a, b, transpose_a, transpose_b):
+        return _multiply_on_host(a, b, (transpose_a, transpose_b), total, adds=True)
+    a, b = _operands(a, b)
     with without_amp():
-        if in_place and _leaves_paddle(a, b, transpose_a, transpose_b) and onednn.available():
-            onednn.gemm(packed(a), packed(b), transpose_a, transpose_b, total, adds=True)
-        elif (
+        if (
             in_place
             and (transpose_a, transpose_b) == (True, False)
             and a.dtype in HALF_DTYPES
@@ -99,10 +93,36 @@ def _operands(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return cast(a, dtype), cast(b, dtype)
 
 
-def _leaves_paddle(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> bool:
-    """Paddle's MKL takes AMD processors for old ones. Shapes that do not fit are left to Paddle, for its error."""
+def _shape_outside_paddle(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: bool) -> list[int] | None:
+    """The product's shape, if it is ours to compute: Paddle's MKL takes AMD processors for old ones.
+
+    Shapes that do not fit are left to Paddle, for its error.
+    """
+    left, right = a.shape, b.shape
+    if len(right) != 2 or len(left) < 2 or (transpose_a and len(left) > 2) or 0 in left or 0 in right:
+        return None
     differentiated = paddle.is_grad_enabled() and not (a.stop_gradient and b.stop_gradient)
-    plain_shapes = b.ndim == 2 and a.ndim >= 2 and (a.ndim == 2 or not transpose_a) and 0 not in a.shape + b.shape
-    plain_shapes = plain_shapes and a.shape[0 if transpose_a else -1] == b.shape[int(transpose_b)]
-    on_host = a.dtype != paddle.float64 and a.place.is_cpu_place() and b.place.is_cpu_place()
-    return plain_shapes and not differentiated and on_host and fast_paths_apply()
+    if differentiated or left[0 if transpose_a else -1] != right[int(transpose_b)] or not host_floats(a, b):
+        return None
+    return [*(left[1:] if transpose_a else left[:-1]), right[0 if transpose_b else 1]]
+
+
+def host_floats(*tensors: Tensor) -> bool:
+    """Whether these are CPU tensors of at most 32 bits, and the portable kernel has not been asked for."""
+    return fast_paths_apply() and all(x.dtype in FLOAT_TYPES and x.place.is_cpu_place() for x in tensors)
+
+
+def _multiply_on_host(a: Tensor, b: Tensor, flips: tuple[bool, bool], out: Tensor, adds: bool) -> None:
+    *rows, columns = out.shape
+    sizes = math.prod(rows), columns, b.shape[int(flips[1])]
+    if native.is_fastest(sizes[0]):
+        return native.gemm(
+            a if a.is_contiguous() else packed(a), b if b.is_contiguous() else packed(b), sizes, flips, out, adds
+        )
+    a, b = _operands(a, b)
+    if onednn.available():
+        return onednn.gemm(packed(a), packed(b), sizes, flips, out, adds)
+    left, right = (numpy_view(x).T if flip else numpy_view(x) for x, flip in zip((a, b), flips))
+    left, result = left.reshape(-1, sizes[2]), numpy_view(out).reshape(-1, columns)
+    with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle
+        np.add(result, left @ right, out=result) if adds else np.matmul(left, right, out=result)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..compat import onednn
 from ..compat.allocator import cache_large_blocks
+from . import library
 from .device import device_kind, fast_paths_apply
-from .native import library
 
 _MKL_AVX2 = "5"
 

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_seqpar.kernels import tuning
-from paddle_seqpar.kernels.native import library
+from paddle_seqpar.kernels import library, tuning
 
 from ..pool import cpu_only
 

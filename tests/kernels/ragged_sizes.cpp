@@ -100,13 +100,23 @@ static int recurrent(Index tokens, Index key_dim, Index value_dim) {
     return failures + of_forward + seqpar_convolve(&c, draw(1, 4));
 }
 
+static int products(Index rows, Index columns, Index depth) {
+    const AnyType a(rows * depth, false), b(depth * columns, false);
+    Floats c(rows * columns), wide(rows * depth);
+    const Product p{a.input(), b.input(), c.data(), rows, columns, depth, draw(0, 1), draw(0, 1), draw(0, 1)};
+    std::vector<std::uint16_t> narrow(wide.size());
+    const Cast up{a.input(), floats(wide.data()), rows * depth}, down{up.to, {narrow.data(), Type::kBfloat16}, up.count};
+    return seqpar_product(&p, draw(1, 4)) + seqpar_cast(&up, draw(1, 4)) + seqpar_cast(&down, draw(1, 4));
+}
+
 int main() {
     int failures = attention(19, 2300, 5) + attention(391, 403, 33) + attention(129, 97, 256);
-    failures += recurrent(500, 33, 530);
+    failures += recurrent(500, 33, 530) + products(301, 1300, 403) + products(3, 4100, 4200);
     for (int trial = 0; trial < 120; trial++) {
         const Index longest = trial % 4 ? 40 : 270;
         failures += attention(draw(1, longest), draw(1, longest), draw(1, trial % 7 ? 35 : 256));
         failures += recurrent(draw(1, longest), draw(1, 35), draw(1, 35));
+        failures += products(draw(1, trial % 2 ? 5 : longest), draw(1, longest), draw(1, longest));
         failures += token_wise(draw(1, longest), draw(1, trial % 3 ? 35 : 2100));
     }
     std::printf("%d failures\n", failures);

@@ -30,11 +30,13 @@ def test_native_is_chosen_where_it_can_run_and_logged_once(caplog):
     assert chosen(paddle.float64) == chosen(head_dim=300) == "portable"
 
 
-def test_without_a_compiler_there_is_one_warning_that_says_so(monkeypatch, caplog):
+@pytest.mark.parametrize(("exists", "cause"), [(False, "not built; install a C"), (True, "another version")])
+def test_without_a_usable_library_there_is_one_warning_that_says_why(exists, cause, monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(native, "available", lambda: False)
+    monkeypatch.setattr(choice.library, "path_of", lambda name: tmp_path if exists else tmp_path / name)
     assert chosen() == chosen() == "portable"
-    assert [(record.levelname, "C++ compiler" in record.message) for record in caplog.records] == [("WARNING", True)]
-    with pytest.raises(UsageError, match="was not built"):
+    assert [(record.levelname, cause in record.message) for record in caplog.records] == [("WARNING", True)]
+    with pytest.raises(UsageError, match=cause):
         chosen(name="native")
 
 

@@ -4,16 +4,17 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_seqpar.kernels import grouped
-from paddle_seqpar.kernels.native import library
+from paddle_seqpar.kernels import grouped, library
 
 
-@pytest.mark.parametrize(("tokens", "inputs", "outputs"), [(1, 1, 1), (37, 261, 19), (1100, 7, 275), (300, 130, 70)])
+@pytest.mark.parametrize(
+    ("tokens", "inputs", "outputs"), [(1, 1, 1), (37, 261, 19), (1100, 7, 275), (300, 130, 70), (5, 40, 9)]
+)
 @pytest.mark.parametrize("way", ["native", "by group", "portable"])
 def test_products_match_their_formulas(way, tokens, inputs, outputs, monkeypatch):
     if way == "native" and not library.available():
         pytest.skip("the native kernel is not built")
-    monkeypatch.setattr(grouped.native, "takes", lambda *_: way == "native")
+    monkeypatch.setattr(grouped.native, "is_fastest_by_expert", lambda: way == "native")
     monkeypatch.setenv("PADDLE_SEQPAR_KERNEL", "portable" if way == "portable" else "")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     random = np.random.default_rng(tokens)

@@ -7,8 +7,7 @@ import paddle
 import pytest
 
 from paddle_seqpar.errors import UsageError
-from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, native
-from paddle_seqpar.kernels.native import library
+from paddle_seqpar.kernels import ChunkPair, Gradients, SoftmaxState, library, native
 from paddle_seqpar.schedule.masks import Documents, Mask, RowIndices, Span
 
 from .. import reference

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from paddle_seqpar.kernels import native
-from paddle_seqpar.kernels.native import library
+from paddle_seqpar.kernels import library, native
 from paddle_seqpar.kernels.native.recurrent import NativeRecurrentKernel
 
 from ..pool import cpu_only

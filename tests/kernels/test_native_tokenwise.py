@@ -6,8 +6,8 @@ import pytest
 
 from paddle_seqpar import kernels
 from paddle_seqpar.errors import UsageError
-from paddle_seqpar.kernels import native
-from paddle_seqpar.kernels.native import library, tokenwise
+from paddle_seqpar.kernels import library, native
+from paddle_seqpar.kernels.native import tokenwise
 
 from ..pool import cpu_only
 from ..reference import as_array, as_tensor, assert_close, largest

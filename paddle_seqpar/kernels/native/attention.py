@@ -9,7 +9,7 @@ from paddle import Tensor
 from ...errors import UsageError
 from ...families.parts import MAX_HEAD_DIM
 from ..interface import ChunkPair, Gradients, KeyValue, SoftmaxState
-from .library import FLOAT_TYPES, Input, choose, expect, fields
+from ..library import FLOAT_TYPES, Input, choose, expect, fields
 
 
 class AttentionArguments(ctypes.Structure):

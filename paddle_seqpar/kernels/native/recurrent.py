@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ...errors import UsageError
 from ..delta_rule import DeltaRule
-from .library import FLOAT_TYPES, Input, choose, expect, fields
+from ..library import FLOAT_TYPES, Input, choose, expect, fields
 
 
 class DeltaRuleArguments(ctypes.Structure):

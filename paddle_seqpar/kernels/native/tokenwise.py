@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 
 from ..device import fast_paths_apply, host_empty
-from .library import available, choose, expect, fields
+from ..library import available, choose, expect, fields
 
 _CURVES = ("silu", "gelu", "gelu_tanh", "relu")  # in the order of Curve in csrc/activations.h
 

@@ -65,14 +65,12 @@ void activate_span(const Activation a, Index first, Index count) {
 
 // Backward if `dout` is given, and forward if not.
 inline void activate(const Activation& a, Index threads) {
-    constexpr Index kSpan = 1024;
     constexpr decltype(&activate_span<Curve::kSilu>) kByCurve[] = {
         activate_span<Curve::kSilu>,
         activate_span<Curve::kGelu>,
         activate_span<Curve::kGeluTanh>,
         activate_span<Curve::kRelu>,
     };
-    for_each_row(ceil_div(a.count, kSpan), kSpan, threads, [&](Index span) {
-        kByCurve[static_cast<Index>(a.curve)](a, span * kSpan, std::min(kSpan, a.count - span * kSpan));
-    });
+    const auto run = kByCurve[static_cast<Index>(a.curve)];
+    for_each_span(a.count, threads, [&](Index first, Index count) { run(a, first, count); });
 }

@@ -10,14 +10,23 @@
 
 enum class Type : Index { kFloat32, kFloat16, kBfloat16 };
 
-ALWAYS_INLINE float from_bits(std::uint32_t bits) { return load<float>(&bits); }
+using Halves = std::uint16_t __attribute__((vector_size(2 * LANES)));
 
-ALWAYS_INLINE float from_float16(std::uint32_t half) {
-    const std::uint32_t magnitude = half & 0x7fff, sign = (half & 0x8000) << 16;
-    const float subnormal = static_cast<std::int32_t>(magnitude) * 0x1p-24f;
-    const std::uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224u : 112u) << 23);
-    const std::uint32_t is_subnormal = -static_cast<std::uint32_t>(magnitude < 0x400);
-    return from_bits(sign | (load<std::uint32_t>(&subnormal) & is_subnormal) | (normal & ~is_subnormal));
+ALWAYS_INLINE Bits load_halves(const void* from) {
+#if defined(__AVX512F__) && LANES == 16  // GCC would widen each half of the vector on its own
+    return (Bits)_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(from));
+#elif defined(__AVX2__) && LANES == 8
+    return (Bits)_mm256_cvtepu16_epi32(load<__m128i>(from));
+#else
+    return __builtin_convertvector(load<Halves>(from), Bits);
+#endif
+}
+
+ALWAYS_INLINE Vec from_float16(Bits half) {
+    const Ints magnitude = (Ints)half & 0x7fff;
+    const Vec subnormal = __builtin_convertvector(magnitude, Vec) * 0x1p-24f;
+    const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7c00) & (112 << 23));
+    return (Vec)((half & 0x8000) << 16 | (Bits)(magnitude < 0x400 ? (Ints)subnormal : normal));
 }
 
 constexpr int kFirstCache = 3, kSecondCache = 2;  // as __builtin_prefetch names them
@@ -26,28 +35,37 @@ struct Input {
     const void* data;
     Type type;
 
+    Index element_size() const { return type == Type::kFloat32 ? 4 : 2; }
+    const char* address(Index offset) const { return static_cast<const char*>(data) + offset * element_size(); }
+
+    ALWAYS_INLINE Vec vector(Index offset) const {
+        if (type == Type::kFloat32) return load(static_cast<const float*>(data) + offset);
+        const Bits halves = load_halves(static_cast<const std::uint16_t*>(data) + offset);
+        return type == Type::kBfloat16 ? (Vec)(halves << 16) : from_float16(halves);
+    }
+
+    // Lanes from `count` on are zero.
+    ALWAYS_INLINE Vec vector(Index offset, Index count) const {
+        return count >= kLanes ? vector(offset) : count > 0 ? partial(offset, count) : Vec{};
+    }
+
+    __attribute__((noinline)) Vec partial(Index offset, Index count) const {
+        float copy[kLanes] = {};
+        std::memcpy(copy, address(offset), count * element_size());
+        return Input{copy, type}.vector(0);
+    }
+
     ALWAYS_INLINE void read(Index offset, Index count, float* __restrict to) const {
-        if (type == Type::kFloat32) {
-            const float* from = static_cast<const float*>(data) + offset;
-            Index i = 0;
-            for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-            for (; i < count; i++) to[i] = from[i];
-            return;
-        }
-        const std::uint16_t* from = static_cast<const std::uint16_t*>(data) + offset;
-        if (type == Type::kFloat16) {
-            for (Index i = 0; i < count; i++) to[i] = from_float16(from[i]);
-        } else {
-            for (Index i = 0; i < count; i++) to[i] = from_bits(static_cast<std::uint32_t>(from[i]) << 16);
-        }
+        Index i = 0;
+        for (; i + kLanes <= count; i += kLanes) store(to + i, vector(offset + i));
+        if (i < count) store_first(to + i, partial(offset + i, count - i), count - i);
     }
 
     // The processor does not foresee short rows that lie far apart.
     template <int kCache = kFirstCache>
     ALWAYS_INLINE void prefetch(Index offset, Index count) const {
-        const Index size = type == Type::kFloat32 ? 4 : 2;
-        const char* from = static_cast<const char*>(data) + offset * size;
-        for (Index byte = 0; byte < count * size; byte += 4 * kLineFloats) __builtin_prefetch(from + byte, 0, kCache);
+        const char* from = address(offset);
+        for (Index byte = 0; byte < count * element_size(); byte += kLineBytes) __builtin_prefetch(from + byte, 0, kCache);
     }
 };
 

@@ -224,7 +224,7 @@ struct QueryRows {
 // The same, transposed: [panel, dim, kPanel].
 class Panels {
   public:
-    explicit Panels(Index dim) : dim_(round_up(dim, 4)), data_(kQueryTile * dim_) { clear(); }
+    explicit Panels(Index dim) : dim_(round_up(dim, kLanes)), data_(kQueryTile * dim_) { clear(); }
 
     Matrix operator[](Index panel) const { return {data_ + panel * dim_ * kPanel, kPanel}; }
     void clear() const { std::fill_n(&data_[0], kQueryTile * dim_, 0.f); }

@@ -5,6 +5,7 @@
 #include "activations.h"
 #include "attention_backward.h"
 #include "attention_forward.h"
+#include "casts.h"
 #include "convolution.h"
 #include "delta_rule.h"
 #include "grouped.h"
@@ -33,13 +34,15 @@ OPERATION(seqpar_convolve, Convolution, convolve)
 OPERATION(seqpar_activate, Activation, activate)
 OPERATION(seqpar_norm_forward, Norm, norm_forward)
 OPERATION(seqpar_norm_backward, Norm, norm_backward)
+OPERATION(seqpar_cast, Cast, cast)
+OPERATION(seqpar_product, Product, product)
 OPERATION(seqpar_grouped_product, Grouped, grouped_product)
 OPERATION(seqpar_rotate, Rotation, rotate)
 OPERATION(seqpar_row_logsumexp, Softmax, row_logsumexp)
 OPERATION(seqpar_softmax_grad, Softmax, softmax_grad)
 
 // Raise this and INTERFACE_VERSION in library.py with every new operation or change to the arguments.
-EXPORT int seqpar_interface_version() { return 3; }
+EXPORT int seqpar_interface_version() { return 4; }
 
 // How many of generic, avx2, avx512 and avx512bf16 this processor and its operating system can run. The last counts
 // only on AMD processors: it has been measured on no other, and Intel's are reported to run its products slowly.

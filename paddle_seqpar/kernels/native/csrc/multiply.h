@@ -20,25 +20,28 @@ enum class Left { kPlain, kTransposed };
 enum class Result { kSet, kAdd };
 
 template <bool kPairs, Left left, int kRows, int kVectors>
+ALWAYS_INLINE void add_step(Vec (&sums)[kRows][kVectors], Matrix a, Matrix b, Index step) {
+    Vec row_of_b[kVectors];
+    UNROLL for (int v = 0; v < kVectors; v++) row_of_b[v] = load(b[step] + v * kLanes);
+    UNROLL for (int row = 0; row < kRows; row++) {
+        const float* factor = left == Left::kPlain ? a[row] + step : a[step] + row;
+        UNROLL for (int v = 0; v < kVectors; v++) {
+            if constexpr (kPairs) {
+                sums[row][v] = add_pair_products(sums[row][v], factor, row_of_b[v]);
+            } else {
+                sums[row][v] += splat(*factor) * row_of_b[v];
+            }
+        }
+    }
+}
+
+template <bool kPairs, Left left, int kRows, int kVectors>
 ALWAYS_INLINE void multiply_tile(Matrix a, Matrix b, Matrix c, Index depth, Result result) {
     Vec sums[kRows][kVectors] = {};
 #ifndef __clang__  // when it unrolls, it reads ahead and spills the sums
 #pragma GCC unroll 4
 #endif
-    for (Index step = 0; step < depth; step++) {
-        Vec row_of_b[kVectors];
-        UNROLL for (int v = 0; v < kVectors; v++) row_of_b[v] = load(b[step] + v * kLanes);
-        UNROLL for (int row = 0; row < kRows; row++) {
-            const float* factor = left == Left::kPlain ? a[row] + step : a[step] + row;
-            UNROLL for (int v = 0; v < kVectors; v++) {
-                if constexpr (kPairs) {
-                    sums[row][v] = add_pair_products(sums[row][v], factor, row_of_b[v]);
-                } else {
-                    sums[row][v] += splat(*factor) * row_of_b[v];
-                }
-            }
-        }
-    }
+    for (Index step = 0; step < depth; step++) add_step<kPairs, left>(sums, a, b, step);
     UNROLL for (int row = 0; row < kRows; row++) {
         UNROLL for (int v = 0; v < kVectors; v++) {
             float* to = c[row] + v * kLanes;

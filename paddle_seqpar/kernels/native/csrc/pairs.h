@@ -5,8 +5,6 @@
 #include "simd.h"
 
 #ifdef __AVX512BF16__
-#include <immintrin.h>
-
 constexpr bool kHasPairs = true;
 
 // The 2 * kLanes floats of `first` and then `second`, rounded, in that order.

@@ -21,7 +21,7 @@ struct Partial {
         std::memcpy(&value, row + at, count * sizeof(float));
         return value;
     }
-    void write(float* row, Vec value) const { std::memcpy(row + at, &value, count * sizeof(float)); }
+    void write(float* row, Vec value) const { store_first(row + at, value, count); }
     Vec only_inside(Vec value) const {
         for (Index lane = count; lane < kLanes; lane++) value[lane] = 0;
         return value;
@@ -55,4 +55,12 @@ void for_each_row(Index rows, Index columns, Index allowed_threads, Work work) {
     parallel_for(ceil_div(rows, kBlockRows), threads, [&](Index block, Index) {
         for (Index row = block * kBlockRows; row < std::min(rows, (block + 1) * kBlockRows); row++) work(row);
     });
+}
+
+// Calls work(first, count) for spans that cover `count` elements.
+template <class Work>
+void for_each_span(Index count, Index allowed_threads, Work work) {
+    constexpr Index kSpan = 1024;
+    for_each_row(ceil_div(count, kSpan), kSpan, allowed_threads,
+                 [&](Index span) { work(span * kSpan, std::min(kSpan, count - span * kSpan)); });
 }

@@ -5,6 +5,10 @@
 #include <cstring>
 #include <limits>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 #ifndef LANES  // the tests set both, to run the widest blocking on any processor
 #if defined(__AVX512F__)
 #define LANES 16
@@ -26,11 +30,12 @@
 
 using Index = std::int64_t;
 using Vec = float __attribute__((vector_size(4 * LANES)));
+using Quad = float __attribute__((vector_size(16)));
 using Ints = std::int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * LANES)));
 
 constexpr Index kLanes = LANES;
-constexpr Index kLineFloats = 16;  // in one cache line
+constexpr Index kLineBytes = 64, kLineFloats = kLineBytes / sizeof(float);  // of the cache
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLog2E = 1.44269504088896341f;
@@ -47,6 +52,7 @@ ALWAYS_INLINE V load(const void* from) {
 }
 
 ALWAYS_INLINE void store(float* to, Vec value) { std::memcpy(to, &value, sizeof value); }
+ALWAYS_INLINE void store_first(float* to, Vec value, Index count) { std::memcpy(to, &value, count * sizeof(float)); }
 ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
 #if defined(__AVX2__) && !defined(__AVX512F__) && LANES == 8  // GCC compares and blends if one is a constant
 ALWAYS_INLINE Vec max(Vec a, Vec b) { return __builtin_ia32_maxps256(a, b); }
@@ -56,9 +62,12 @@ ALWAYS_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 ALWAYS_INLINE Vec zero_where(Ints condition, Vec value) { return (Vec)((Ints)value & ~condition); }
 
 ALWAYS_INLINE float sum_lanes(Vec value) {
-    float sum = 0;
-    for (Index lane = 0; lane < kLanes; lane++) sum += value[lane];
-    return sum;
+    Quad quads[kLanes / 4];
+    std::memcpy(quads, &value, sizeof value);
+    UNROLL for (int half = kLanes / 8; half; half /= 2) {
+        UNROLL for (int i = 0; i < half; i++) quads[i] += quads[i + half];
+    }
+    return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
 }
 
 // 2^x for x < 127, within 2e-7. Exactly 0 below -126.5; NaN stays NaN.

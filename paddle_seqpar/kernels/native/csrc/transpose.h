@@ -1,33 +1,39 @@
-// Transposing, in squares of 4 by 4. Wider ones are no faster, as memory sets the pace.
+// Transposing, in squares of one vector's width.
 #pragma once
+
+#include <utility>
 
 #include "multiply.h"
 
-using Quad = float __attribute__((vector_size(16)));
-
+// Swaps blocks of kBlock lanes: gives the even ones of a and b in turn or, with kOdd, the odd ones.
+template <int kBlock, int kOdd, int... kLane>
+ALWAYS_INLINE Vec alternate(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
 #ifdef __clang__
-#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+    return __builtin_shufflevector(a, b, (kLane & kBlock ? LANES + kLane - kBlock : kLane) + kOdd * kBlock...);
 #else
-using Picks = int __attribute__((vector_size(16)));
-#define PICK(a, b, ...) __builtin_shuffle(a, b, Picks{__VA_ARGS__})
+    return __builtin_shuffle(a, b, Ints{(kLane & kBlock ? LANES + kLane - kBlock : kLane) + kOdd * kBlock...});
 #endif
-
-ALWAYS_INLINE void transpose(Quad (&x)[4]) {
-    const Quad a = PICK(x[0], x[1], 0, 4, 1, 5), b = PICK(x[2], x[3], 0, 4, 1, 5);
-    const Quad c = PICK(x[0], x[1], 2, 6, 3, 7), d = PICK(x[2], x[3], 2, 6, 3, 7);
-    x[0] = PICK(a, b, 0, 1, 4, 5), x[1] = PICK(a, b, 2, 3, 6, 7);
-    x[2] = PICK(c, d, 0, 1, 4, 5), x[3] = PICK(c, d, 2, 3, 6, 7);
 }
-#undef PICK
 
-// Both sizes are those of `from`, and are rounded up to multiples of 4.
+template <int kBlock = LANES / 2>
+ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
+    constexpr std::make_integer_sequence<int, LANES> kAll;
+    UNROLL for (int i = 0; i < kLanes; i++) {
+        if (i & kBlock) continue;
+        const Vec a = square[i], b = square[i + kBlock];
+        square[i] = alternate<kBlock, 0>(a, b, kAll), square[i + kBlock] = alternate<kBlock, 1>(a, b, kAll);
+    }
+    if constexpr (kBlock > 1) transpose<kBlock / 2>(square);
+}
+
+// Both sizes are those of `from`, and are rounded up to whole vectors.
 inline void transpose_into(Matrix to, Matrix from, Index rows, Index columns) {
-    for (Index column = 0; column < columns; column += 4) {  // writing in order, as `to` may not be in the cache
-        for (Index row = 0; row < rows; row += 4) {
-            Quad square[4];
-            UNROLL for (int i = 0; i < 4; i++) square[i] = load<Quad>(from[row + i] + column);
+    for (Index column = 0; column < columns; column += kLanes) {  // writing in order, as `to` may not be in the cache
+        for (Index row = 0; row < rows; row += kLanes) {
+            Vec square[kLanes];
+            UNROLL for (int i = 0; i < kLanes; i++) square[i] = load(from[row + i] + column);
             transpose(square);
-            UNROLL for (int i = 0; i < 4; i++) std::memcpy(to[column + i] + row, &square[i], sizeof(Quad));
+            UNROLL for (int i = 0; i < kLanes; i++) store(to[column + i] + row, square[i]);
         }
     }
 }

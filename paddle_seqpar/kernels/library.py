@@ -11,12 +11,12 @@ from pathlib import Path
 import paddle
 from paddle import Tensor
 
-from ...errors import UsageError
-from ..threads import thread_count
+from ..errors import UsageError
+from .threads import thread_count
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 INSTRUCTION_SET_VARIABLE = "PADDLE_SEQPAR_ISA"
-FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)  # in the order of Type in csrc/arrays.h
+FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)  # in the order of Type in native/csrc/arrays.h
 _NARROWEST_FIRST = ("generic", "avx2", "avx512", "avx512bf16")
 
 
@@ -43,7 +43,7 @@ def fields(**names_by_kind: str) -> list[tuple[str, type]]:
 
 
 class Library:
-    """One build of csrc/library.cpp."""
+    """One build of native/csrc/library.cpp."""
 
     def __init__(self, path: Path) -> None:
         self.functions = ctypes.CDLL(str(path))
@@ -58,7 +58,7 @@ class Library:
 
 def path_of(name: str) -> Path:
     """Where setup.py puts the library `name`, if it could build it."""
-    return Path(__file__).with_name(f"{name}.kernels.so")
+    return Path(__file__).with_name("native") / f"{name}.kernels.so"
 
 
 @functools.cache
@@ -87,10 +87,22 @@ def available() -> bool:
 
 def choose(instruction_set: str | None = None) -> tuple[str, Library]:
     """The build asked for, else the one that PADDLE_SEQPAR_ISA names, else the fastest; with its name."""
+    return _chosen(instruction_set, os.environ.get(INSTRUCTION_SET_VARIABLE, ""))
+
+
+def obstacle() -> str:
+    """Why the native kernel is not `available`, and the remedy."""
+    if path_of("generic").exists():
+        return "the native kernel was built from another version, or does not load; install paddle_seqpar again"
+    return "the native kernel is not built; install a C++17 compiler, then install paddle_seqpar again"
+
+
+@functools.cache
+def _chosen(instruction_set: str | None, variable: str) -> tuple[str, Library]:
     usable = instruction_sets()
     if not usable:
-        raise UsageError("the native kernel is not built; install a C++17 compiler, then install paddle_seqpar again")
-    name = (instruction_set or os.environ.get(INSTRUCTION_SET_VARIABLE, "")).strip().lower() or usable[0]
+        raise UsageError(obstacle())
+    name = (instruction_set or variable).strip().lower() or usable[0]
     library = _open(name) if name in usable else None
     if library is None:
         source = "instruction_set" if instruction_set else INSTRUCTION_SET_VARIABLE
