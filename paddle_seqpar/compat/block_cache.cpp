@@ -20,8 +20,8 @@ namespace {
 
 constexpr std::size_t kAlignment = 4096;  // Paddle's
 constexpr std::size_t kSmallest = 256 << 10;
-constexpr std::size_t kLargest = 640 << 20;  // larger blocks go straight back to the system
-constexpr std::size_t kSlack = 16 << 20;    // how far blocks in use and idle blocks together may pass the peak in use
+constexpr std::size_t kHuge = 4 << 20;    // from here, a block has room for large pages, which take far fewer faults
+constexpr std::size_t kSlack = 16 << 20;  // how far blocks in use and idle blocks together may pass the peak in use
 constexpr std::size_t kSlots = 1024;
 
 bool is_aligned(void* memory) { return reinterpret_cast<std::uintptr_t>(memory) % kAlignment == 0; }
@@ -38,7 +38,7 @@ class BlockCache {
         }
         if (!memory && over_budget()) memory = resize(remove(nearest(size)), size);
         while (over_budget()) std::free(remove(0));
-        if (!memory && posix_memalign(&memory, kAlignment, size)) return nullptr;
+        if (!memory && !(memory = fresh(size))) return nullptr;
         used_ += malloc_usable_size(memory);
         return memory;
     }
@@ -47,7 +47,7 @@ class BlockCache {
         const std::lock_guard<std::mutex> lock(mutex_);
         const bool was_counted = size <= used_;  // it may be older than the cache
         used_ -= std::min(used_, size);
-        if (size > kLargest || !was_counted) return std::free(memory);
+        if (!was_counted) return std::free(memory);
         if (count_ == kSlots) std::free(remove(0));
         blocks_[count_++] = {memory, size};
         idle_ += size;
@@ -63,6 +63,14 @@ class BlockCache {
         const auto gap = [=](const Allocation& block) { return std::max(block.size, size) - std::min(block.size, size); };
         const auto closer = [&](const Allocation& a, const Allocation& b) { return gap(a) < gap(b); };
         return std::min_element(blocks_, blocks_ + count_, closer) - blocks_;
+    }
+
+    static void* fresh(std::size_t size) {
+        void* memory = nullptr;
+        if (posix_memalign(&memory, kAlignment, size)) return nullptr;
+        // With the page of glibc's header: a mapping that advice has split in two cannot be resized.
+        if (size >= kHuge) madvise(static_cast<char*>(memory) - kAlignment, kAlignment + malloc_usable_size(memory), MADV_HUGEPAGE);
+        return memory;
     }
 
     // A mapped block keeps its pages and its alignment.
@@ -90,9 +98,6 @@ BlockCache cache;
 int cached_memalign(void** memory, std::size_t alignment, std::size_t size) {
     if (alignment > kAlignment || size < kSmallest) return posix_memalign(memory, alignment, size);
     *memory = cache.take(size);
-#ifdef MADV_HUGEPAGE  // such a block is new every time, and large pages take far fewer faults
-    if (*memory && size >= 4 << 20) madvise(*memory, size, MADV_HUGEPAGE);
-#endif
     return *memory ? 0 : ENOMEM;
 }
 

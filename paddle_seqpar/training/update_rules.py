@@ -18,6 +18,7 @@ from ..config.schema import Config
 from ..distributed.collectives import overwrite
 from ..distributed.sharding import Slab, broadcast_from, buckets, is_split, row_count, shard_rank, start_gather
 from ..errors import UsageError
+from ..kernels.updates import adamw_, following
 from ..models import own_part
 from ..offload import ChunkedTensor
 from ..schedule.masks import Span
@@ -97,14 +98,12 @@ class AdamW:
         config, state = self._config, self._read(slab)
         name, parameter, _, master, slots = state
         gradient = slab.kept.pop("gradient")
-        if factor != 1:
-            gradient.scale_(factor)
         if parameter.regularizer is not None:
-            gradient = gradient + parameter.regularizer(master, gradient, gradient.block)
+            gradient, factor = gradient.scale_(factor) + parameter.regularizer(master, gradient, gradient.block), 1.0
         multipliers = [factor for pattern, factor in config.lr_multipliers.items() if fnmatchcase(name, pattern)]
         rate = learning_rate * (multipliers[-1] if multipliers else parameter.optimize_attr.get("learning_rate", 1.0))
         decay = 0.0 if matches(name, config.no_decay_parameters) else config.weight_decay
-        optimizers.adamw_(master, gradient, slots, rate, self._betas, config.adam_epsilon, decay)
+        adamw_(master, gradient, factor, slots, rate, self._betas, config.adam_epsilon, decay)
         self._keep(slab, state)
         if is_split(parameter):
             slab.kept["weight"] = kernels.cast(master, parameter.dtype)
@@ -115,7 +114,7 @@ class AdamW:
         parameter, kept = slab.parameter, self._kept[slab]
         # A new view each time, as anyone may have given the parameter new memory.
         weight = slab.read("weight") if is_split(parameter) else view_rows(parameter, *slab.rows)
-        master = _following(weight, kept["master"]) if "master" in kept else kernels.precise(weight)
+        master = following(weight, kept["master"]) if "master" in kept else kernels.precise(weight)
         moments = {key: kept[key] if key in kept else paddle.zeros_like(master) for key in _MOMENTS}
         return State(self._names[slab], parameter, slab.rows, master, moments | self._powers[slab])
 
@@ -191,7 +190,7 @@ class OwnOptimizer:
     def _follow_weights(self) -> None:
         for name, master in self._masters.items():
             if master is not self._parameters[name]:
-                overwrite(master, _following(self._parameters[name].detach(), master.detach()))
+                overwrite(master, following(self._parameters[name].detach(), master.detach()))
 
     def _check_whole(self, names: list[str], clip: Any) -> None:
         split = [name for name in names if own_part(self._parameters[name]).axis is not None]
@@ -236,12 +235,6 @@ def _refuse_step() -> None:
     raise UsageError(
         "an Engine has split this optimizer over the ranks, and steps it in train_step; remove your step()"
     )
-
-
-def _following(weight: Tensor, master: Tensor) -> Tensor:
-    """The master weight, but for the elements that someone has loaded or set since it was rounded into `weight`."""
-    now = kernels.precise(weight)
-    return paddle.where(kernels.precise(kernels.cast(master, weight.dtype)) == now, master, now)
 
 
 def _master(parameter: Tensor) -> Tensor:

@@ -53,7 +53,8 @@ before = faults()
 for _ in range(5):
     tensor(40)
 repeated = faults() - before
-tensor(200)
+for megabytes in (200, 150, 90):
+    tensor(megabytes)
 print(json.dumps({"intact": all(intact), "growth": max(most) - start, "faults": repeated, "kept": resident() - start}))
 """
 
@@ -67,7 +68,7 @@ def test_tensor_memory_is_reused_within_its_bounds():
     assert result["intact"]
     assert result["growth"] < (2 * 5 * 4 + 16 + 16) * MEGABYTE  # in use, idle, and the rest of the process
     assert result["faults"] < 500  # fresh pages would take 51,200
-    assert result["kept"] < 32 * MEGABYTE
+    assert result["kept"] < (200 + 16 + 16) * MEGABYTE  # the peak in use, and not the sum of the sizes
 
 
 @pytest.mark.parametrize(

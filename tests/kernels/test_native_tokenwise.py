@@ -124,8 +124,10 @@ def test_mismatched_shapes_are_refused_before_memory_is_touched():
         tokenwise.activate(x, x[:, :3], "silu")
 
 
-def test_without_the_library_the_ops_still_run(monkeypatch):
-    monkeypatch.setattr(library, "_open", lambda _: None)
+def test_without_the_library_the_ops_still_run(monkeypatch, tmp_path):
+    monkeypatch.setattr(library, "path_of", lambda name: tmp_path / name)
+    for cached in ("_open", "_chosen"):
+        monkeypatch.setattr(library, cached, getattr(library, cached).__wrapped__)
     assert native.instruction_sets() == []
     compare_with_float64(lambda gate, up: kernels.gated(gate, up, "silu"), np.arange(3), np.ones(3))
     with pytest.raises(UsageError, match="not built; install a C"):

@@ -12,6 +12,7 @@
 #include "norms.h"
 #include "rotation.h"
 #include "softmax.h"
+#include "updates.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -40,6 +41,8 @@ OPERATION(seqpar_grouped_product, Grouped, grouped_product)
 OPERATION(seqpar_rotate, Rotation, rotate)
 OPERATION(seqpar_row_logsumexp, Softmax, row_logsumexp)
 OPERATION(seqpar_softmax_grad, Softmax, softmax_grad)
+OPERATION(seqpar_adamw, AdamW, adamw)
+OPERATION(seqpar_follow, Follow, follow)
 
 // Raise this and INTERFACE_VERSION in library.py with every new operation or change to the arguments.
 EXPORT int seqpar_interface_version() { return 4; }
