@@ -25,10 +25,10 @@ struct DeltaForward : DeltaTile {
 // A first pass finds the state at each tile's start again. The second runs from the last tile.
 struct DeltaBackward : DeltaTile {
     using DeltaTile::DeltaTile;
-    const Index tiles = ceil_div(rule.tokens, kDeltaTile), value_rows = round_up(value_dim, 4);
+    const Index tiles = ceil_div(rule.tokens, kDeltaTile), value_rows = round_up(value_dim, kLanes);
     Buffer all_states{tiles * value_rows, key_dim};  // transposed
     Buffer all_errors{tiles * kDeltaTile, value_dim}, all_writes{tiles * kDeltaTile, value_dim};
-    Buffer dstate{key_rows, value_dim}, dstate_transposed{round_up(value_dim, kLanes), key_dim};
+    Buffer dstate{key_rows, value_dim}, dstate_transposed{value_rows, key_dim};
     Buffer dout{kDeltaTile, value_dim}, dwrites{kDeltaTile, value_dim}, writes_transposed{value_rows, kDeltaTile};
     Buffer dscores{kDeltaTile, kDeltaTile}, derase{kDeltaTile, kDeltaTile};
     Buffer dq{kDeltaTile, key_dim}, dk{kDeltaTile, key_dim};
@@ -38,7 +38,6 @@ struct DeltaBackward : DeltaTile {
         read_state(state, rule.state);
         for (Index tile = 0; tile < tiles; tile++) {
             const Matrix start = all_states.from(tile * value_rows), writes = all_writes.from(tile * kDeltaTile);
-            if (key_dim % kLanes) std::fill(start[0], start[value_rows], 0.f);
             transpose_into(start, state, key_dim, value_dim);
             prepare(tile * kDeltaTile, false);
             find_writes(all_errors.from(tile * kDeltaTile), writes);
@@ -46,7 +45,6 @@ struct DeltaBackward : DeltaTile {
             if (tile + 1 < tiles) advance_state(writes);
         }
         read_state(dstate, rule.dstate);
-        dstate_transposed.clear(value_rows);
         for (Index tile = tiles - 1; tile >= 0; tile--) {
             prepare(tile * kDeltaTile, true);
             through_writes(all_errors.from(first), all_writes.from(first));

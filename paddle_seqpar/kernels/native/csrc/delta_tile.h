@@ -96,7 +96,7 @@ void substitute(Matrix a, Matrix x, Index size, Index columns) {
 // One thread's view of the tile that it works on. Columns past a matrix's width hold zeros.
 struct DeltaTile {
     const DeltaRule& rule;
-    const Index key_dim = rule.key_dim, value_dim = rule.value_dim, key_rows = round_up(key_dim, 4);
+    const Index key_dim = rule.key_dim, value_dim = rule.value_dim, key_rows = round_up(key_dim, kLanes);
     Index row = 0, head = 0, key_head = 0, first = 0, size = 0;
     Buffer q{kDeltaTile, key_dim}, k{kDeltaTile, key_dim}, k_transposed{key_rows, kDeltaTile};
     Buffer decay{kDeltaTile, kDeltaTile}, overlap{kDeltaTile, kDeltaTile};  // D, and K Kᵀ ⊙ D
