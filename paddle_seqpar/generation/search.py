@@ -37,7 +37,7 @@ def sample(
     while len(new) < limit and not (new and (new[-1] in stop_ids or is_finished(new))):
         (logits,) = stepper.logits(np.array([new[-1:] or prompt]))
         if options.is_greedy:
-            new.append(int(log_probabilities(logits).argmax()))
+            new.append(int(_finite(logits).argmax()))
         else:
             chances = token_chances(logits, options.temperature, options.top_k, top_p)
             new.append(int(generator.choice(chances.size, p=chances)))
@@ -96,10 +96,8 @@ def beam_search(
 
 def log_probabilities(logits: np.ndarray, temperature: float = 1.0) -> np.ndarray:
     """float64, along the last axis."""
-    if not np.isfinite(logits).all():
-        raise UsageError("the model's logits are not finite; its training may have diverged, or fp16 overflowed")
     with np.errstate(over="ignore"):
-        shifted = (logits.astype(np.float64) - logits.max(-1, keepdims=True)) / temperature
+        shifted = (_finite(logits).astype(np.float64) - logits.max(-1, keepdims=True)) / temperature
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
 
 
@@ -108,3 +106,9 @@ def largest(values: np.ndarray, count: int) -> np.ndarray:
     count = min(count, values.size)
     places = np.flatnonzero(values >= np.partition(values, -count)[-count])
     return places[np.argsort(-values[places], kind="stable")[:count]]
+
+
+def _finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise UsageError("the model's logits are not finite; its training may have diverged, or fp16 overflowed")
+    return logits

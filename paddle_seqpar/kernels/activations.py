@@ -51,12 +51,19 @@ class _Activate(Op):
     """The activation of x, times `up` if there is one."""
 
     @staticmethod
+    def value(x: Tensor, up: Tensor | None, name: str) -> Tensor:
+        wide, up = widen(x), None if up is None else widen(up)
+        if native.takes(wide, up):
+            return cast(native.activate(wide, up, name), x.dtype)
+        with without_amp():
+            return cast(_by_paddle(name, wide, up), x.dtype)
+
+    @staticmethod
     def forward(ctx: Any, x: Tensor, up: Tensor | None, name: str) -> Tensor:
         inputs = [x] if up is None else [x, up]
         ctx.save_for_backward(*inputs)
         ctx.activation_name, ctx.frozen = name, [each.stop_gradient for each in inputs]
-        with without_amp():
-            return cast(_value(name, *map(widen, inputs)), x.dtype)
+        return _Activate.value(x, up, name)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -66,9 +73,7 @@ class _Activate(Op):
         return tuple(None if frozen else cast(g, inputs[0].dtype) for g, frozen in zip(gradients, ctx.frozen))
 
 
-def _value(name: str, x: Tensor, up: Tensor | None = None) -> Tensor:
-    if native.takes(x, up):
-        return native.activate(x, up, name)
+def _by_paddle(name: str, x: Tensor, up: Tensor | None) -> Tensor:
     if up is None:
         return _ACTIVATIONS[name].value(x)
     return _C_ops.swiglu(x, up) if name == "silu" else _ACTIVATIONS[name].value(x) * up

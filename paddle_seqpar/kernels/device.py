@@ -8,7 +8,7 @@ import os
 import resource
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -100,30 +100,31 @@ def synchronize() -> None:
         paddle.device.synchronize()
 
 
+def _is(x: Tensor, dtype: paddle.dtype) -> bool:
+    return x.dtype is dtype or x.dtype == dtype  # Paddle's == takes six times as long
+
+
 def accumulator_dtype(x: Tensor) -> paddle.dtype:
     """float32, except that float64 inputs keep their precision."""
-    return paddle.float64 if x.dtype == paddle.float64 else paddle.float32
+    return paddle.float32 if _is(x, paddle.float32) or x.dtype != paddle.float64 else paddle.float64
 
 
 def cast(x: Tensor, dtype: paddle.dtype) -> Tensor:
     """x in `dtype`; x itself, not a copy, if it already is."""
-    if x.dtype == dtype:
+    if _is(x, dtype):
         return x
     is_slow = (x.dtype, dtype) in casts.CASTS and math.prod(x.shape) >= _LARGE_CAST and x.place.is_cpu_place()
     return _Cast.run(x, dtype) if is_slow and fast_paths_apply() and library.available() else x.astype(dtype)
 
 
-class _NoGraph:
-    def save_for_backward(self, *tensors: Tensor) -> None:
-        pass
-
-
 class Op(PyLayer):
-    """A PyLayer that is a plain call where no graph is made. For one new token, making its node is most of its time."""
+    """A PyLayer that is only its `value` where no graph is made. For one new token, the rest is most of its time."""
+
+    value: Callable[..., Tensor]
 
     @classmethod
-    def run(cls, *arguments: Any) -> Any:
-        return cls.apply(*arguments) if paddle.is_grad_enabled() else cls.forward(_NoGraph(), *arguments)
+    def run(cls, *arguments: Any) -> Tensor:
+        return cls.apply(*arguments) if paddle.is_grad_enabled() else cls.value(*arguments)
 
 
 def host_empty(shape: Sequence[int], dtype: paddle.dtype = paddle.float32) -> Tensor:
@@ -133,9 +134,13 @@ def host_empty(shape: Sequence[int], dtype: paddle.dtype = paddle.float32) -> Te
 
 class _Cast(Op):
     @staticmethod
+    def value(x: Tensor, dtype: paddle.dtype) -> Tensor:
+        return casts.convert(x, dtype) if x.is_contiguous() else x.astype(dtype)
+
+    @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: paddle.dtype) -> Tensor:
         ctx.source_dtype = x.dtype
-        return casts.convert(x, dtype) if x.is_contiguous() else x.astype(dtype)
+        return _Cast.value(x, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -149,7 +154,8 @@ def multiplies_bfloat16() -> bool:
 
 def widen(x: Tensor) -> Tensor:
     """x in the dtype that the device computes in: half precision becomes float32 on a CPU. Differentiable."""
-    return cast(x, paddle.float32) if x.dtype in HALF_DTYPES and device_kind() == "cpu" else x
+    is_half = not _is(x, paddle.float32) and x.dtype in HALF_DTYPES
+    return cast(x, paddle.float32) if is_half and device_kind() == "cpu" else x
 
 
 def precise(x: Tensor) -> Tensor:
@@ -161,9 +167,10 @@ def fast_paths_apply(*tensors: Tensor | None) -> bool:
     """Whether these are float32 CPU tensors with elements, and the portable kernel has not been asked for."""
     if device_kind() != "cpu" or os.environ.get(KERNEL_VARIABLE, "").strip().lower() == "portable":
         return False
-    return all(
-        x is None or (x.dtype == paddle.float32 and 0 not in x.shape and x.place.is_cpu_place()) for x in tensors
-    )
+    for x in tensors:
+        if x is not None and (not _is(x, paddle.float32) or 0 in x.shape or not x.place.is_cpu_place()):
+            return False
+    return True
 
 
 def numpy_view(x: Tensor) -> np.ndarray:

@@ -14,7 +14,7 @@ from paddle import Tensor
 from ..errors import UsageError
 from .threads import thread_count
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 INSTRUCTION_SET_VARIABLE = "PADDLE_SEQPAR_ISA"
 FLOAT_TYPES = (paddle.float32, paddle.float16, paddle.bfloat16)  # in the order of Type in native/csrc/arrays.h
 _NARROWEST_FIRST = ("generic", "avx2", "avx512", "avx512bf16")

@@ -64,12 +64,21 @@ class _Norm(Op):
     """Either norm, in float32 or better."""
 
     @staticmethod
+    def value(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
+        wide = precise(x)
+        weight, bias = cast(weight, wide.dtype), None if bias is None else cast(bias, wide.dtype)
+        if native.takes(wide):
+            return cast(native.norm(wide, weight, bias, eps, centred), x.dtype)
+        with without_amp():
+            out = _normalised(wide, eps, centred)[0] * weight
+            return cast(out if bias is None else out + bias, x.dtype)
+
+    @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.eps, ctx.centred = eps, centred
         ctx.gradient_dtypes = [None if t.stop_gradient else t.dtype for t in (x, weight, bias) if t is not None]
-        with without_amp():
-            return cast(_value(precise(x), weight, bias, eps, centred), x.dtype)
+        return _Norm.value(x, weight, bias, eps, centred)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -77,14 +86,6 @@ class _Norm(Op):
         with without_amp():
             gradients = _gradients(precise(x), weight, precise(dout), ctx.eps, ctx.centred)
         return tuple(None if dtype is None else cast(g, dtype) for g, dtype in zip(gradients, ctx.gradient_dtypes))
-
-
-def _value(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centred: bool) -> Tensor:
-    weight, bias = cast(weight, x.dtype), None if bias is None else cast(bias, x.dtype)
-    if native.takes(x):
-        return native.norm(x, weight, bias, eps, centred)
-    out = _normalised(x, eps, centred)[0] * weight
-    return out if bias is None else out + bias
 
 
 def _gradients(x: Tensor, weight: Tensor, dout: Tensor, eps: float, centred: bool) -> list[Tensor]:

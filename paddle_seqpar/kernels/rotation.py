@@ -23,30 +23,27 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 class _Rotate(Op):
     @staticmethod
+    def value(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+        wide = widen(x)
+        if native.takes(wide, cos, sin):
+            return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
+        is_whole = 2 * cos.shape[-1] == x.shape[-1]
+        with without_amp():
+            if is_whole and 0 < x.size <= MOST_INDEXED and has_cuda_op("fused_rotary_position_embedding"):
+                return _rotated_on_cuda(x, cos, sin, interleaved)
+            return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
+
+    @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
         ctx.interleaved = interleaved
-        with without_amp():
-            return _rotated(x, cos, sin, interleaved)
+        return _Rotate.value(x, cos, sin, interleaved)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensor()
         with without_amp():
-            return _rotated(dout, cos, -sin, ctx.interleaved), None, None
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    wide = widen(x)
-    if native.takes(wide, cos, sin):
-        return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
-    if (
-        2 * cos.shape[-1] == x.shape[-1]
-        and 0 < x.size <= MOST_INDEXED
-        and has_cuda_op("fused_rotary_position_embedding")
-    ):
-        return _rotated_on_cuda(x, cos, sin, interleaved)
-    return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
+            return _Rotate.value(dout, cos, -sin, ctx.interleaved), None, None
 
 
 def _rotated_on_cuda(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:

@@ -55,6 +55,16 @@ static int attention(Index queries, Index keys, Index dim) {
     return seqpar_attention_forward(&a, draw(1, 4)) + seqpar_attention_backward(&a, draw(1, 4));
 }
 
+static int one_token(Index keys, Index dim, Index value_dim) {
+    const Index rows = draw(1, 3), kv_heads = draw(1, 3), heads = kv_heads * draw(1, 5);
+    const AnyType q(rows * heads * dim, false), k(keys * kv_heads * dim, false), v(keys * kv_heads * value_dim, false);
+    const AnyType own_k(rows * kv_heads * dim, false), own_v(rows * kv_heads * value_dim, false);
+    const CachedKeys parts[] = {{k.input(), v.input(), 1, keys}, {own_k.input(), own_v.input(), rows, 1}};
+    Floats out(rows * heads * value_dim), lse(rows * heads);
+    const OneToken call{q.input(), parts, out.data(), lse.data(), 2, draw(0, keys), rows, heads, kv_heads, dim, value_dim, 1};
+    return seqpar_attend_one_token(&call, draw(1, 4));
+}
+
 static int token_wise(Index rows, Index columns) {
     const Index size = rows * columns, pairs = draw(0, columns / 2), threads = draw(1, 3);
     Floats x = noise(size), y = noise(size), out(size), other(size), lse(rows), weights(rows, 1);
@@ -117,6 +127,7 @@ int main() {
         failures += attention(draw(1, longest), draw(1, longest), draw(1, trial % 7 ? 35 : 256));
         failures += recurrent(draw(1, longest), draw(1, 35), draw(1, 35));
         failures += products(draw(1, trial % 2 ? 5 : longest), draw(1, longest), draw(1, longest));
+        failures += one_token(trial % 30 ? draw(1, longest) : 40000, draw(1, 70), draw(1, 70));
         failures += token_wise(draw(1, longest), draw(1, trial % 3 ? 35 : 2100));
     }
     std::printf("%d failures\n", failures);

@@ -12,8 +12,7 @@ import numpy as np
 from paddle import Tensor
 
 from ...kernels import ChunkPair, SoftmaxState, attention_kernel, cast, concat, narrow
-from ...kernels.device import fast_paths_apply
-from ...kernels.one_token import attend_one_token
+from ...kernels.native import one_token
 from ...schedule.heads import HeadShare, equal_cuts
 from ...schedule.masks import Mask, Span
 
@@ -54,19 +53,14 @@ class KeyValueCache:
 
         `bias` is by distance, `[heads, n + all the tokens - 1]`.
         """
-        mask = Mask(causal=True, window=self._window, query_shift=self._length)
+        earlier = self._length
         self.append(k, v)
-        if (
-            q.shape[1] == 1
-            and bias is None
-            and self._has_whole_heads
-            and self._kernel_name in (None, "auto")
-            and fast_paths_apply(q)
-        ):
+        if bias is None and self._has_whole_heads and self._kernel_name in (None, "auto") and one_token.takes(q):
             hidden = max(self._length - (self._window or self._length) - self._tiles[0].span.start, 0)
-            state = attend_one_token(q, [tile[1:] for tile in self._tiles], hidden, self._scale or q.shape[3] ** -0.5)
+            state = one_token.attend(q, [tile[1:] for tile in self._tiles], hidden, self._scale or q.shape[3] ** -0.5)
         else:
-            keys_seen = np.minimum(np.arange(mask.query_shift, self._length) + 1, self._window or self._length)
+            mask = Mask(causal=True, window=self._window, query_shift=earlier)
+            keys_seen = np.minimum(np.arange(earlier, self._length) + 1, self._window or self._length)
             state = self._attention(q, mask, keys_seen, bias)
         if self._window:
             self._tiles = [tile for tile in self._tiles if tile.span.stop > self._length + 1 - self._window]

@@ -3,9 +3,7 @@
 
 #include <cmath>
 
-#include "arrays.h"
-#include "multiply.h"
-#include "rows.h"
+#include "buffers.h"
 #include "transpose.h"
 
 constexpr Index kDeltaTile = 32;  // tokens: longer tiles do more work between them, and shorter ones more on the state
@@ -19,27 +17,6 @@ struct DeltaRule {
     Index batch, tokens, key_heads, heads, key_dim, value_dim, first_head, group_size, l2_norm;
     double scale;
 };
-
-// A matrix of our own, whose rows are whole vectors.
-struct Buffer : Matrix {
-    Scratch memory;
-
-    Buffer(Index rows, Index columns) : memory(rows * pitch_for(columns)) { data = memory, pitch = pitch_for(columns); }
-    void clear(Index rows) const { std::fill_n(data, rows * pitch, 0.f); }
-};
-
-template <class Work>
-ALWAYS_INLINE void across(Index columns, Work work) {
-    for (Index at = 0; at < columns; at += kLanes) work(at);
-}
-
-ALWAYS_INLINE float dot(const float* a, const float* b, Index columns) {
-    return sum_over(round_up(columns, kLanes), [=](auto place) { return place.read(a) * place.read(b); });
-}
-
-ALWAYS_INLINE void scale_row(float* to, const float* from, float factor, Index columns) {
-    across(columns, [=](Index at) { store(to + at, load(from + at) * factor); });
-}
 
 template <Left left = Left::kPlain>
 ALWAYS_INLINE void product(Matrix a, Matrix b, Matrix c, Index rows, Index columns, Index depth, Result result) {

@@ -5,15 +5,20 @@
 
 constexpr int kFewRows = 4;  // up to here, reading the right side takes longer than multiplying by it
 constexpr Index kFewRowsSpan = 4096;  // of the depth, and of the columns, at a time
-constexpr int kStreams = 4;  // rows of the right side that are read side by side
+constexpr int kStreams = 4;  // rows of the right side that are read side by side; prefetching them is slower
 
-// Where kStreams rows start, from `first` on. Past the end, the last one stands in.
+// One row from each of kStreams equal parts of a side. The processor foresees reads only if each part is read in order.
+// Past the end, the last row stands in.
 struct Streams {
     Input elements;
-    Index starts[kStreams], ahead;
+    Index rows[kStreams], starts[kStreams];
 
-    ALWAYS_INLINE Streams(const Side& side, Index first) : elements(side.rows.elements), ahead(kStreams * side.rows.pitch) {
-        UNROLL for (int i = 0; i < kStreams; i++) starts[i] = side.rows.start(std::min(first + i, side.height() - 1));
+    static Index length(const Side& side) { return ceil_div(side.height(), kStreams); }
+
+    ALWAYS_INLINE Streams(const Side& side, Index first) : elements(side.rows.elements) {
+        UNROLL for (int i = 0; i < kStreams; i++) {
+            rows[i] = first + i * length(side), starts[i] = side.rows.start(std::min(rows[i], side.height() - 1));
+        }
     }
 
     // Calls work(column, a vector of each row).
@@ -22,10 +27,7 @@ struct Streams {
         Vec values[kStreams];
         Index at = 0;
         for (; at + kLanes <= width; at += kLanes) {
-            UNROLL for (int i = 0; i < kStreams; i++) {
-                __builtin_prefetch(elements.address(starts[i] + at + ahead), 0, kFirstCache);
-                values[i] = elements.vector(starts[i] + at);
-            }
+            UNROLL for (int i = 0; i < kStreams; i++) values[i] = elements.vector(starts[i] + at);
             work(at, values);
         }
         if (at == width) return;
@@ -38,28 +40,32 @@ struct Streams {
 template <int kRows>
 __attribute__((noinline)) void add_few_rows(Matrix a, const Side& right, Matrix sums) {
     with_type_known(right, [=](const Side b) __attribute__((always_inline)) {
-        for (Index step = 0; b.by_step && step < b.depth; step += kStreams) {
+        for (Index step = 0; b.by_step && step < Streams::length(b); step++) {
+            const Streams streams(b, step);
             Vec factors[kRows][kStreams];
             UNROLL for (int row = 0; row < kRows; row++) {
-                UNROLL for (int i = 0; i < kStreams; i++) factors[row][i] = splat(a[row][step + i]);
+                UNROLL for (int i = 0; i < kStreams; i++) factors[row][i] = splat(a[row][streams.rows[i]]);
             }
-            Streams(b, step).for_each_vector(b.count, [&](Index n, const Vec* values) __attribute__((always_inline)) {
+            streams.for_each_vector(b.count, [&](Index n, const Vec* values) __attribute__((always_inline)) {
                 UNROLL for (int row = 0; row < kRows; row++) {
                     Vec sum = factors[row][0] * values[0];
-                    UNROLL for (int i = 1; i < kStreams; i++) sum += step + i < b.depth ? factors[row][i] * values[i] : Vec{};
+                    UNROLL for (int i = 1; i < kStreams; i++) {
+                        if (streams.rows[i] < b.depth) sum += factors[row][i] * values[i];
+                    }
                     store(sums[row] + n, load(sums[row] + n) + sum);
                 }
             });
         }
-        for (Index n = 0; !b.by_step && n < b.count; n += kStreams) {
+        for (Index n = 0; !b.by_step && n < Streams::length(b); n++) {
+            const Streams streams(b, n);
             Vec dots[kRows][kStreams] = {};
-            Streams(b, n).for_each_vector(b.depth, [&](Index step, const Vec* values) __attribute__((always_inline)) {
+            streams.for_each_vector(b.depth, [&](Index step, const Vec* values) __attribute__((always_inline)) {
                 UNROLL for (int row = 0; row < kRows; row++) {
                     UNROLL for (int i = 0; i < kStreams; i++) dots[row][i] += load(a[row] + step) * values[i];
                 }
             });
             UNROLL for (int row = 0; row < kRows; row++) {
-                UNROLL for (int i = 0; i < kStreams; i++) sums[row][n + i] += sum_lanes(dots[row][i]);
+                UNROLL for (int i = 0; i < kStreams; i++) sums[row][streams.rows[i]] += sum_lanes(dots[row][i]);
             }
         }
     });

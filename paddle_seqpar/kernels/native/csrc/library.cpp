@@ -10,6 +10,7 @@
 #include "delta_rule.h"
 #include "grouped.h"
 #include "norms.h"
+#include "one_token.h"
 #include "rotation.h"
 #include "softmax.h"
 #include "updates.h"
@@ -29,6 +30,7 @@
 
 OPERATION(seqpar_attention_forward, Attention, attend_forward)
 OPERATION(seqpar_attention_backward, Attention, attend_backward)
+OPERATION(seqpar_attend_one_token, OneToken, attend_one_token)
 OPERATION(seqpar_delta_rule_forward, DeltaRule, for_each_head<DeltaForward>)
 OPERATION(seqpar_delta_rule_backward, DeltaRule, for_each_head<DeltaBackward>)
 OPERATION(seqpar_convolve, Convolution, convolve)
@@ -45,7 +47,7 @@ OPERATION(seqpar_adamw, AdamW, adamw)
 OPERATION(seqpar_follow, Follow, follow)
 
 // Raise this and INTERFACE_VERSION in library.py with every new operation or change to the arguments.
-EXPORT int seqpar_interface_version() { return 4; }
+EXPORT int seqpar_interface_version() { return 5; }
 
 // How many of generic, avx2, avx512 and avx512bf16 this processor and its operating system can run. The last counts
 // only on AMD processors: it has been measured on no other, and Intel's are reported to run its products slowly.
