@@ -11,4 +11,4 @@ model:
   tie_word_embeddings: true
 tokenizer: bytes
 max_seq_len: 4096
-max_steps: 2
+max_steps: 3  # the first two still touch fresh memory

@@ -38,9 +38,9 @@ HYBRID = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 6,
     "linear_value_head_dim": 5,
+    "rms_norm_eps": 1e-3,  # a head so small can give almost zero, whose norm would magnify rounding
 }
 HYBRID_EXPERTS = HYBRID | {
-    "rms_norm_eps": 1e-3,  # a head so small can give almost zero, whose norm would magnify rounding
     "num_experts": 5,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 8,

@@ -25,6 +25,7 @@ PARTS = {
     "step": speed.step,
     "real": speed.real,
     "experts": speed.experts,
+    "hybrid": speed.hybrid,
     "generation": speed.generation,
     "dpo": preference.dpo,
     "memory": memory.growth,

@@ -22,6 +22,7 @@ HERE = Path(__file__).parent
 CONFIG = HERE.parents[1] / "configs" / "bench.yaml"
 REAL = CONFIG.with_name("real.yaml")
 EXPERTS = CONFIG.with_name("experts.yaml")
+HYBRID = CONFIG.with_name("hybrid.yaml")
 # Our commands tune their allocator, so a peer gets the settings of glibc's that are best for what is measured.
 PEER_ALLOCATORS = {
     "memory": {"MALLOC_MMAP_THRESHOLD_": "131072"},
@@ -125,7 +126,7 @@ class Runner:
 
     def torch_train(self, source: Path, dtype: str, **fields: str) -> Step:
         config = yaml.safe_load(source.read_text())
-        arguments = self.device, config["max_seq_len"], dtype, json.dumps(config["model"] | fields)
+        arguments = self.device, config["max_steps"], config["max_seq_len"], dtype, json.dumps(config["model"] | fields)
         line = self._last_line([self.peer_python, HERE / "torch_step.py", *arguments], PEER_ALLOCATORS["speed"])
         return Step(**json.loads(line))
 

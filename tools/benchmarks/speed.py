@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 from functools import partial
+from pathlib import Path
 
 from paddle_seqpar.config.schema import Config, load_config
 from paddle_seqpar.kernels.native import instruction_sets
 from paddle_seqpar.planner.costs import EvenDocuments, causal_pairs
 
-from .runner import EXPERTS, REAL, Runner, report
+from .runner import EXPERTS, HYBRID, REAL, Runner, report
 
 BASE = {"length": 8192, "heads": 8, "kv_heads": 8, "dim": 64}
 VARIANTS = {
@@ -82,13 +83,25 @@ def real(runner: Runner) -> None:
 
 def experts(runner: Runner) -> None:
     """A float32 training step of configs/experts.yaml on one rank and one thread, beside transformers on torch"""
-    config, ceiling = load_config(EXPERTS), runner.ceiling()
-    ours = runner.train(config.max_seq_len, source=EXPERTS, sep_parallel_size=1, bf16=False).seconds
+    # Its third way copies an expert's weights for each token.
+    _compare_step(
+        runner, EXPERTS, {f"torch, {way}": {"experts_implementation": way} for way in ("grouped_mm", "eager")}
+    )
+
+
+def hybrid(runner: Runner) -> None:
+    """A float32 training step of configs/hybrid.yaml on one rank and one thread, beside transformers on torch"""
+    _compare_step(runner, HYBRID, {"torch": {}})
+
+
+def _compare_step(runner: Runner, source: Path, peers: dict[str, dict[str, str]]) -> None:
+    config, ceiling = load_config(source), runner.ceiling()
+    ours = runner.train(config.max_seq_len, source=source, sep_parallel_size=1, bf16=False).seconds
     share = [f"{_work(config) / ours / 1e9 / ceiling:.0%} of {ceiling}"] if ceiling else []
     report("paddle_seqpar", f"{ours:.2f} s", *share)
-    for way in ("grouped_mm", "eager"):  # its third way copies an expert's weights for each token
-        theirs = runner.torch_train(EXPERTS, "float32", experts_implementation=way).seconds
-        report(f"torch, {way}", f"{theirs:.2f} s", f"ours is {theirs / ours:.2f}x")
+    for label, fields in peers.items():
+        theirs = runner.torch_train(source, "float32", **fields).seconds
+        report(label, f"{theirs:.2f} s", f"ours is {theirs / ours:.2f}x")
 
 
 def generation(runner: Runner) -> None:

@@ -1,6 +1,6 @@
 """The peer's training step on one device: transformers' model, with torch's flash attention and fused AdamW.
 
-usage: torch_step.py cpu|cuda LENGTH float32|bfloat16 MODEL_FIELDS_AS_JSON
+usage: torch_step.py cpu|cuda STEPS LENGTH float32|bfloat16 MODEL_FIELDS_AS_JSON
 bfloat16 is autocast. It prints its best step and its peak as JSON.
 """
 
@@ -15,10 +15,8 @@ from typing import Any
 import torch
 import transformers
 
-STEPS = 2
 
-
-def main(device: str, length: int, dtype: str, fields: dict[str, Any]) -> None:
+def main(device: str, steps: int, length: int, dtype: str, fields: dict[str, Any]) -> None:
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(**fields, use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa").to(device).train()
@@ -36,11 +34,11 @@ def main(device: str, length: int, dtype: str, fields: dict[str, Any]) -> None:
         loss.item()  # waits for a GPU
         return time.perf_counter() - started
 
-    seconds = min(step_seconds() for _ in range(STEPS))
+    seconds = min(step_seconds() for _ in range(steps))
     resident = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     peak = resident if device == "cpu" else torch.cuda.max_memory_allocated()
     print(json.dumps({"seconds": seconds, "peak_bytes": peak}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), sys.argv[3], json.loads(sys.argv[4]))
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4], json.loads(sys.argv[5]))

@@ -13,11 +13,11 @@ struct Convolution {
 
 // Backward if `dout` is given, and forward if not. A thread takes a strip of channels, so no two add into one place.
 inline void convolve(const Convolution& c, Index allowed_threads) {
-    constexpr Index kStrip = 512;
     const Index channels = c.channels, taps = c.taps, length = c.tokens + taps - 1;
     const Index threads = threads_for(32.0 * c.batch * c.tokens * channels, allowed_threads);
-    parallel_for(ceil_div(channels, kStrip), threads, [&](Index strip, Index) {
-        const Index first = strip * kStrip, count = std::min(kStrip, channels - first);
+    const Index width = round_up(ceil_div(channels, threads), kLineFloats);  // wide, so that memory is read in order
+    parallel_for(ceil_div(channels, width), threads, [&](Index strip, Index) {
+        const Index first = strip * width, count = std::min(width, channels - first);
         const float* weight = c.weight + first;
         for (Index tap = 0; c.dout && tap < taps; tap++) std::fill_n(c.dweight + tap * channels + first, count, 0.f);
         for (Index token = 0; token < c.batch * c.tokens; token++) {
