@@ -8,7 +8,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 gpu_index=${PADDLE_GPU_INDEX:-https://www.paddlepaddle.org.cn/packages/stable/cu126/}
 device=${PADDLE_DEVICE:-$(nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)}
 stamp=.venv/installed
-inputs=$(find setup.cfg setup.py paddle_seqpar/kernels/native -type f \
+inputs=$(find setup.cfg setup.py paddle_seqpar -type f \
     \( -name 'setup.*' -o -name '*.cpp' -o -name '*.cc' -o -name '*.h' \) | sort | xargs cat | cksum)
 wanted="$PWD $device $inputs"
 

@@ -60,7 +60,9 @@ class BlockCache {
     };
 
     std::size_t nearest(std::size_t size) const {
-        const auto gap = [=](const Allocation& block) { return std::max(block.size, size) - std::min(block.size, size); };
+        const auto gap = [=](const Allocation& block) {
+            return std::max(block.size, size) - std::min(block.size, size);
+        };
         const auto closer = [&](const Allocation& a, const Allocation& b) { return gap(a) < gap(b); };
         return std::min_element(blocks_, blocks_ + count_, closer) - blocks_;
     }
@@ -69,7 +71,9 @@ class BlockCache {
         void* memory = nullptr;
         if (posix_memalign(&memory, kAlignment, size)) return nullptr;
         // With the page of glibc's header: a mapping that advice has split in two cannot be resized.
-        if (size >= kHuge) madvise(static_cast<char*>(memory) - kAlignment, kAlignment + malloc_usable_size(memory), MADV_HUGEPAGE);
+        if (size >= kHuge) {
+            madvise(static_cast<char*>(memory) - kAlignment, kAlignment + malloc_usable_size(memory), MADV_HUGEPAGE);
+        }
         return memory;
     }
 

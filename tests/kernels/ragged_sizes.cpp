@@ -61,7 +61,8 @@ static int one_token(Index keys, Index dim, Index value_dim) {
     const AnyType own_k(rows * kv_heads * dim, false), own_v(rows * kv_heads * value_dim, false);
     const CachedKeys parts[] = {{k.input(), v.input(), 1, keys}, {own_k.input(), own_v.input(), rows, 1}};
     Floats out(rows * heads * value_dim), lse(rows * heads);
-    const OneToken call{q.input(), parts, out.data(), lse.data(), 2, draw(0, keys), rows, heads, kv_heads, dim, value_dim, 1};
+    const Index hidden = draw(0, keys);
+    const OneToken call{q.input(), parts, out.data(), lse.data(), 2, hidden, rows, heads, kv_heads, dim, value_dim, 1};
     return seqpar_attend_one_token(&call, draw(1, 4));
 }
 
@@ -115,7 +116,8 @@ static int products(Index rows, Index columns, Index depth) {
     Floats c(rows * columns), wide(rows * depth);
     const Product p{a.input(), b.input(), c.data(), rows, columns, depth, draw(0, 1), draw(0, 1), draw(0, 1)};
     std::vector<std::uint16_t> narrow(wide.size());
-    const Cast up{a.input(), floats(wide.data()), rows * depth}, down{up.to, {narrow.data(), Type::kBfloat16}, up.count};
+    const Cast up{a.input(), floats(wide.data()), rows * depth};
+    const Cast down{up.to, {narrow.data(), Type::kBfloat16}, up.count};
     return seqpar_product(&p, draw(1, 4)) + seqpar_cast(&up, draw(1, 4)) + seqpar_cast(&down, draw(1, 4));
 }
 

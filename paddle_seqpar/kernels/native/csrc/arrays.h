@@ -65,7 +65,9 @@ struct Input {
     template <int kCache = kFirstCache>
     ALWAYS_INLINE void prefetch(Index offset, Index count) const {
         const char* from = address(offset);
-        for (Index byte = 0; byte < count * element_size(); byte += kLineBytes) __builtin_prefetch(from + byte, 0, kCache);
+        for (Index byte = 0; byte < count * element_size(); byte += kLineBytes) {
+            __builtin_prefetch(from + byte, 0, kCache);
+        }
     }
 };
 

@@ -93,7 +93,7 @@ struct Share {
     Index row, kv_head, first_query_tile, query_stride, first_key_tile, key_stride;
 };
 
-// How many shares to cut each key/value head into, so that every thread has some, and a slow one holds none up for long.
+// How many shares to cut each key/value head into, so that every thread has some, and none waits long for a slow one.
 inline Index shares_per_head(const Attention& block, Index threads) {
     const Index heads = block.batch * block.kv_heads;
     const Index wanted = std::max<Index>(ceil_div(2 * threads, heads), heads < 8 * threads ? 2 : 1);

@@ -27,6 +27,8 @@ inline void cast(const Cast& c, Index threads) {
         if (c.to.type == Type::kFloat32) return c.from.read(first, count, (float*)c.to.address(first));
         const Input from = floats((const float*)c.from.address(first));
         std::uint16_t* to = (std::uint16_t*)c.to.address(first);
-        for (Index i = 0; i < count; i += kLanes) store_bfloat16(to + i, round_to_bfloat16(from.vector(i, count - i)), count - i);
+        for (Index i = 0; i < count; i += kLanes) {
+            store_bfloat16(to + i, round_to_bfloat16(from.vector(i, count - i)), count - i);
+        }
     });
 }

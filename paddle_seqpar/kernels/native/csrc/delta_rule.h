@@ -104,7 +104,8 @@ struct DeltaBackward : DeltaTile {
         float of_carried = 0;
         for (Index i = size - 1; i >= 0; i--) {
             across(i + 1, [&](Index at) {
-                const Vec terms = load(dscores[i] + at) * load(scores[i] + at) + load(derase[i] + at) * load(erase[i] + at);
+                const Vec terms =
+                    load(dscores[i] + at) * load(scores[i] + at) + load(derase[i] + at) * load(erase[i] + at);
                 store(dlog_decay + at, load(dlog_decay + at) + terms);
             });
             of_carried += dlog_carried[i];
@@ -129,7 +130,8 @@ struct DeltaBackward : DeltaTile {
             const float along = rule.l2_norm && scale ? dot(own, unit, key_dim) / (scale * scale) : 0;
             float* to = all + of_key_head(i);
             for_each_vector(key_dim, [=](auto place) {
-                place.write(to, (place.read(own) - along * place.read(unit)) * factor + (sets ? Vec{} : place.read(to)));
+                place.write(to,
+                            (place.read(own) - along * place.read(unit)) * factor + (sets ? Vec{} : place.read(to)));
             });
         }
     }

@@ -39,7 +39,8 @@ void add_triangular_product(Matrix a, Matrix b, Matrix c, Index size, Index colu
         if constexpr (left == Left::kPlain) {
             product(a.from(first), b, c.from(first), rows, columns, first + rows, Result::kAdd);
         } else {
-            product<left>(a.from(first, first), b.from(first), c.from(first), rows, columns, size - first, Result::kAdd);
+            product<left>(a.from(first, first), b.from(first), c.from(first), rows, columns, size - first,
+                          Result::kAdd);
         }
     }
 }

@@ -13,7 +13,8 @@ struct Rows {
     ALWAYS_INLINE Index start(Index row) const { return (order ? order[row] : row) * pitch; }
     ALWAYS_INLINE float* floats(Index row) const { return (float*)elements.data + start(row); }
     Rows from(Index row, Index column = 0) const {
-        return {{elements.address(column + (order ? 0 : row * pitch)), elements.type}, pitch, order ? order + row : order};
+        return {
+            {elements.address(column + (order ? 0 : row * pitch)), elements.type}, pitch, order ? order + row : order};
     }
 };
 
@@ -34,9 +35,15 @@ struct Side {
     template <bool kPairs, bool kInside>
     ALWAYS_INLINE Vec vector(Index row, Index column) const {
         if constexpr (kPairs) {
-            if (by_step) return lane_by_lane(vector<false, kInside>(2 * row, column), vector<false, kInside>(2 * row + 1, column));
-            if (kInside && rows.elements.type == Type::kBfloat16) return load(rows.elements.address(rows.start(row) + 2 * column));
-            return end_to_end(vector<false, kInside>(row, 2 * column), vector<false, kInside>(row, 2 * column + kLanes));
+            if (by_step) {
+                return lane_by_lane(vector<false, kInside>(2 * row, column),
+                                    vector<false, kInside>(2 * row + 1, column));
+            }
+            if (kInside && rows.elements.type == Type::kBfloat16) {
+                return load(rows.elements.address(rows.start(row) + 2 * column));
+            }
+            return end_to_end(vector<false, kInside>(row, 2 * column),
+                              vector<false, kInside>(row, 2 * column + kLanes));
         }
         if (kInside) return rows.elements.vector(rows.start(row) + column);
         return row < height() ? rows.elements.vector(rows.start(row) + column, width() - column) : Vec{};
@@ -47,7 +54,8 @@ struct Side {
 template <class Work>
 ALWAYS_INLINE void with_type_known(const Side& side, Work work) {
     const auto as = [&](Type type) __attribute__((always_inline)) {
-        work(Side{{{side.rows.elements.data, type}, side.rows.pitch, side.rows.order}, side.by_step, side.count, side.depth});
+        work(Side{
+            {{side.rows.elements.data, type}, side.rows.pitch, side.rows.order}, side.by_step, side.count, side.depth});
     };
     const Type type = side.rows.elements.type;
     type == Type::kFloat32 ? as(Type::kFloat32) : type == Type::kBfloat16 ? as(Type::kBfloat16) : as(Type::kFloat16);
@@ -79,7 +87,9 @@ template <bool kPairs, bool kByStep, class Place>
 __attribute__((noinline)) void pack(const Side& side, Place place) {
     with_type_known(side, [&](const Side known) __attribute__((always_inline)) {
         if (kPairs && known.rows.elements.type == Type::kFloat16) return;  // never asked for
-        if (known.by_step == kByStep) return pack_squares<kPairs, false>({known.rows, kByStep, known.count, known.depth}, place);
+        if (known.by_step == kByStep) {
+            return pack_squares<kPairs, false>({known.rows, kByStep, known.count, known.depth}, place);
+        }
         pack_squares<kPairs, true>({known.rows, !kByStep, known.count, known.depth}, place);
     });
 }

@@ -60,8 +60,8 @@ class Multiplier {
                 const bool is_last = step + steps >= a.depth;
                 const Index next_step = is_last ? 0 : step + steps, next_column = column + is_last * columns;
                 const Side next_b = next_column < b.count ? b.part(next_column, columns, next_step, steps) : Side{};
-                run_block<kPairs>(a.part(0, a.count, step, steps), b.part(column, columns, step, steps), c.from(0, column),
-                                  adds || step, a.part(0, kGroupRows, next_step, steps), next_b);
+                run_block<kPairs>(a.part(0, a.count, step, steps), b.part(column, columns, step, steps),
+                                  c.from(0, column), adds || step, a.part(0, kGroupRows, next_step, steps), next_b);
             }
         }
     }
@@ -73,7 +73,9 @@ class Multiplier {
         const auto in_block = [=, block = &block_[0]](Index step, Index column) {
             return Matrix{block + (column / kPanel * steps + step) * kPanel + column % kPanel, kPanel};
         };
-        const auto in_group = [group = &group_[0]](Index row, Index step) { return Matrix{group, kGroupPitch}.from(row, step); };
+        const auto in_group = [group = &group_[0]](Index row, Index step) {
+            return Matrix{group, kGroupPitch}.from(row, step);
+        };
         pack<kPairs, true>(b, in_block);
         coming_b_ = {};
         for (Index first = 0; first < a.count; first += kGroupRows) {
@@ -81,31 +83,41 @@ class Multiplier {
             pack<kPairs, false>(group, in_group);
             const Index next = first + kGroupRows;
             coming_a_ = Lines(next < a.count ? a.part(next, kGroupRows, 0, a.depth) : next_a);
-            if (first == std::max(a.count - kRowsToFetch, Index{0}) / kGroupRows * kGroupRows) coming_b_ = Lines(next_b);
+            if (first == std::max(a.count - kRowsToFetch, Index{0}) / kGroupRows * kGroupRows) {
+                coming_b_ = Lines(next_b);
+            }
             for (Index row = 0; row < group.count; row += kTileRows) {
                 for (Index column = 0; column < b.count; column += kPanel) {
                     tile<kPairs>(in_group(row, 0)[0], in_block(0, column)[0], c.from(first + row, column),
-                                 std::min<Index>(kTileRows, group.count - row), std::min(kPanel, b.count - column), steps, adds);
+                                 std::min<Index>(kTileRows, group.count - row), std::min(kPanel, b.count - column),
+                                 steps, adds);
                 }
             }
         }
     }
 
     template <bool kPairs, int kVectors = kTileVectors>
-    __attribute__((noinline)) void tile(float* a, float* b, const Rows& c, Index rows, Index columns, Index steps, bool adds) {
+    __attribute__((noinline)) void tile(float* a, float* b, const Rows& c, Index rows, Index columns, Index steps,
+                                        bool adds) {
         if constexpr (kVectors > 1) {
-            if (columns <= (kVectors - 1) * kLanes) return tile<kPairs, kVectors - 1>(a, b, c, rows, columns, steps, adds);
+            if (columns <= (kVectors - 1) * kLanes) {
+                return tile<kPairs, kVectors - 1>(a, b, c, rows, columns, steps, adds);
+            }
         }
         Vec sums[kTileRows][kVectors] = {};
         Lines coming_c(c, rows, columns);
         for (const float* stop = a + steps; a < stop; a += kStepsPerLine, b += kStepsPerLine * kPanel) {
-            UNROLL for (int step = 0; step < kStepsPerLine; step++) add_step<kPairs, Left::kPlain>(sums, {a, kGroupPitch}, {b, kPanel}, step);
+            UNROLL for (int step = 0; step < kStepsPerLine; step++) {
+                add_step<kPairs, Left::kPlain>(sums, {a, kGroupPitch}, {b, kPanel}, step);
+            }
             coming_c.step() || coming_a_.step() || coming_b_.step();
         }
         if (rows == kTileRows && columns == kVectors * kLanes) {
             UNROLL for (int row = 0; row < kTileRows; row++) {
                 float* to = c.floats(row);
-                UNROLL for (int v = 0; v < kVectors; v++, to += kLanes) store(to, adds ? load(to) + sums[row][v] : sums[row][v]);
+                UNROLL for (int v = 0; v < kVectors; v++, to += kLanes) {
+                    store(to, adds ? load(to) + sums[row][v] : sums[row][v]);
+                }
             }
             return;
         }
@@ -129,7 +141,8 @@ inline void product(const Product& p, Index allowed_threads) {
     const Rows c{floats(p.c), p.columns};
     const Index threads = threads_for(1.0 * std::max<Index>(p.rows, kFewRows) * p.columns * p.depth, allowed_threads);
     const bool by_rows = p.rows > p.columns;  // each thread packs all of the other side
-    const Index length = by_rows ? p.rows : p.columns, share = round_up(ceil_div(length, threads), by_rows ? kTileRows : kPanel);
+    const Index length = by_rows ? p.rows : p.columns;
+    const Index share = round_up(ceil_div(length, threads), by_rows ? kTileRows : kPanel);
     std::vector<Multiplier> multipliers(threads);
     parallel_for(ceil_div(length, share), threads, [&](Index part, Index thread) {
         const Index row = by_rows * part * share, column = !by_rows * part * share;

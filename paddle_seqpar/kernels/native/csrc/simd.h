@@ -75,7 +75,8 @@ ALWAYS_INLINE float sum_lanes(Vec value) {
 template <int kCount>
 ALWAYS_INLINE void exp2_each(Vec (&x)[kCount]) {
     constexpr float kRounder = 12582912.f + 127;  // 1.5 * 2^23 pushes the fraction out; 127 is the exponent's bias
-    constexpr float kTerms[] = {0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f};  // minimax on [-0.5, 0.5]
+    // A minimax polynomial on [-0.5, 0.5].
+    constexpr float kTerms[] = {0.00967151753f, 0.0555073377f, 0.24022242f, 0.693146978f, 1.f};
     Vec rounded[kCount], sum[kCount];
     UNROLL for (int i = 0; i < kCount; i++) x[i] = max(splat(-127.f), x[i]);
     UNROLL for (int i = 0; i < kCount; i++) rounded[i] = x[i] + kRounder;

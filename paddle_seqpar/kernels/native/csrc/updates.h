@@ -45,7 +45,8 @@ struct Follow {
 inline void follow(const Follow& f, Index threads) {
     for_each_span(f.count, threads, [f](Index first, Index count) {
         for_each_vector(count, [=](auto place) {
-            const Vec weight = f.weight.vector(first + place.at, count - place.at), master = place.read(f.master + first);
+            const Vec weight = f.weight.vector(first + place.at, count - place.at);
+            const Vec master = place.read(f.master + first);
             place.write(f.master + first, round_to_bfloat16(master) == weight ? master : weight);
         });
     });
