@@ -2,7 +2,8 @@
 //
 // Paddle takes each tensor from posix_memalign, and has no setting that changes this. glibc can then either map fresh
 // pages every time, which costs a fault for each, or keep them in a heap, which aligned blocks fragment without bound.
-// So we let glibc map them, and stand between it and Paddle. Every block stays an ordinary one that anyone may free.
+// So we let glibc map them, and stand between it and Paddle. The kernels' scratch memory comes this way too.
+// Every block stays an ordinary one that anyone may free.
 #include <dlfcn.h>
 #include <link.h>
 #include <malloc.h>

@@ -16,6 +16,19 @@ from paddle.distributed.fleet.meta_parallel import get_rng_state_tracker
 
 from ..requirements import PINNED_POOL_FLAG
 
+# How many arguments each op has in the signatures that are known.
+_ARGUMENTS = {
+    "flash_attn": [10],
+    "flashmask_attention": [10],
+    "flash_attn_v3": [16],
+    "flashmask_attention_v2": [7, 10],  # in Paddle 3.4 it can also exchange keys among ranks
+    "batched_gemm": [5],
+    "fused_gemm_epilogue": [6],
+    "fused_linear_param_grad_add": [6],
+    "fused_rms_norm_ext": [3],
+    "fused_rotary_position_embedding": [9],
+}
+
 
 def autocast_dtype() -> paddle.dtype | None:
     """The dtype in which the caller's `auto_cast` runs a matmul, if it changes it."""
@@ -112,11 +125,15 @@ def _has_allocated() -> bool:
     return bool(core.host_memory_stat_peak_value("Allocated", 0) or paddle.device.max_memory_allocated())
 
 
+def has_known_signature(op: str) -> bool:
+    return argument_count(op) in _ARGUMENTS[op]
+
+
 @cache
 def argument_count(op: str) -> int | None:
-    """From the header of the installed Paddle. `_C_ops` shows no signatures, and crashes on a missing argument."""
-    header = Path(paddle.sysconfig.get_include(), "paddle/phi/api/include/api.h")
-    found = re.search(rf" {op}\((.*)\);", header.read_text(encoding="utf-8") if header.exists() else "")
+    """From the headers of the installed Paddle. `_C_ops` shows no signatures, and crashes on a missing argument."""
+    headers = Path(paddle.sysconfig.get_include(), "paddle/phi/api/include").glob("*api.h")
+    found = re.search(rf" {op}\((.*)\);", "".join(header.read_text(encoding="utf-8") for header in sorted(headers)))
     if found is None:
         return None
     return sum("predefined_out" not in each for each in re.sub(r"<[^=]*?>+", "", found[1]).split(","))

@@ -17,7 +17,7 @@ import paddle
 from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
-from ..compat.runtime import registered_ops
+from ..compat.runtime import has_known_signature, registered_ops
 from . import casts, library, onednn
 
 # A GPU moves this many bytes at a time. From other addresses its copies are slower, and flash attention crashes.
@@ -39,6 +39,11 @@ def device_kind() -> str:
 def has_cuda_op(name: str) -> bool:
     """Whether we are on a GPU and this build of Paddle has a kernel for the op. `_C_ops` lists it either way."""
     return device_kind() == "cuda" and name in registered_ops()
+
+
+def has_fused_op(name: str) -> bool:
+    """The same, if it also takes the arguments that we would give it. Otherwise plain ops do its work."""
+    return has_cuda_op(name) and has_known_signature(name)
 
 
 def has_bfloat16() -> bool:

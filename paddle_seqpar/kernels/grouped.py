@@ -18,7 +18,7 @@ from .device import (
     accumulator_dtype,
     cast,
     fast_paths_apply,
-    has_cuda_op,
+    has_fused_op,
     host_empty,
     numpy_view,
     upload,
@@ -145,7 +145,7 @@ def _is_native(*tensors: Tensor) -> bool:
 
 def _has_grouped_op(a: Tensor, b: Tensor, stack: Tensor, routes: Routes) -> bool:
     fits = max(stack.size, routes.count * routes.top_k * max(stack.shape[1:])) <= MOST_INDEXED
-    return a.dtype == b.dtype == paddle.bfloat16 and fits and has_cuda_op("batched_gemm")
+    return a.dtype == b.dtype == paddle.bfloat16 and fits and has_fused_op("batched_gemm")
 
 
 def _matrix(stack: Tensor, expert: int) -> Tensor:

@@ -16,7 +16,7 @@ from .device import (
     cast,
     device_kind,
     fast_paths_apply,
-    has_cuda_op,
+    has_fused_op,
     host_empty,
     multiplies_bfloat16,
     numpy_view,
@@ -60,7 +60,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, t
             in_place
             and (transpose_a, transpose_b) == (True, False)
             and a.dtype in HALF_DTYPES
-            and has_cuda_op("fused_linear_param_grad_add")
+            and has_fused_op("fused_linear_param_grad_add")
         ):
             result = _C_ops.fused_linear_param_grad_add(a, b, total, None, True, False)[0]
             if result.data_ptr() != total.data_ptr():
@@ -71,7 +71,7 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, t
 
 def fused_linear_supported() -> bool:
     """Whether this device adds a linear layer's bias inside its matmul."""
-    return has_cuda_op("fused_gemm_epilogue")
+    return has_fused_op("fused_gemm_epilogue")
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fused: bool = False) -> Tensor:
@@ -122,6 +122,7 @@ def _multiply_on_host(a: Tensor, b: Tensor, flips: tuple[bool, bool], out: Tenso
     a, b = _operands(a, b)
     if onednn.available():
         return onednn.gemm(packed(a), packed(b), sizes, flips, out, adds)
+    # numpy's BLAS stands in where Paddle's build has no oneDNN.
     left, right = (numpy_view(x).T if flip else numpy_view(x) for x, flip in zip((a, b), flips))
     left, result = left.reshape(-1, sizes[2]), numpy_view(out).reshape(-1, columns)
     with np.errstate(all="ignore"):  # an overflow shows in the result, as it does with Paddle

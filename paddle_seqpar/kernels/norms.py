@@ -9,13 +9,13 @@ from paddle import Tensor, _C_ops
 from paddle.autograd import PyLayer
 
 from ..compat.runtime import without_amp
-from .device import HALF_DTYPES, MOST_INDEXED, Op, cast, device_kind, has_cuda_op, precise
+from .device import HALF_DTYPES, MOST_INDEXED, Op, cast, device_kind, has_fused_op, precise
 from .native import tokenwise as native
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x `[..., hidden]` over its root mean square, times weight `[hidden]`, in x's dtype."""
-    if has_cuda_op("fused_rms_norm_ext") and x.dtype != paddle.float64 and 0 < x.size <= MOST_INDEXED:
+    if has_fused_op("fused_rms_norm_ext") and x.dtype != paddle.float64 and 0 < x.size <= MOST_INDEXED:
         return _CudaRmsNorm.apply(x, weight, eps)
     return _Norm.run(x, weight, None, eps, False)
 

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor, _C_ops
 
 from ..compat.runtime import without_amp
-from .device import MOST_INDEXED, Op, cast, has_cuda_op, precise, widen
+from .device import MOST_INDEXED, Op, cast, has_fused_op, precise, widen
 from .native import tokenwise as native
 
 
@@ -29,7 +29,7 @@ class _Rotate(Op):
             return cast(native.rotate(wide, cos, sin, interleaved), x.dtype)
         is_whole = 2 * cos.shape[-1] == x.shape[-1]
         with without_amp():
-            if is_whole and 0 < x.size <= MOST_INDEXED and has_cuda_op("fused_rotary_position_embedding"):
+            if is_whole and 0 < x.size <= MOST_INDEXED and has_fused_op("fused_rotary_position_embedding"):
                 return _rotated_on_cuda(x, cos, sin, interleaved)
             return cast(_rotated_by_plain_ops(wide, cos, sin, interleaved), x.dtype)
 

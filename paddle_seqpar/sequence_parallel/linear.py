@@ -15,7 +15,7 @@ from .. import distributed, kernels
 from ..compat.tensors import name_like_stock_linear
 from ..distributed import Group
 from ..errors import UsageError
-from ..kernels.device import has_cuda_op
+from ..kernels.device import has_fused_op
 from .hooks import mark_as_sequence_parallel_parameter
 from .linear_ops import column_linear, row_linear
 from .ops import GatherOp, ScatterOp
@@ -29,7 +29,7 @@ def is_fused_matmul_bias_supported() -> bool:
 
 def is_fused_linear_param_grad_add_supported() -> bool:
     """Whether a weight's gradient is added into its `main_grad` by one op here."""
-    return has_cuda_op("fused_linear_param_grad_add")
+    return has_fused_op("fused_linear_param_grad_add")
 
 
 class ColumnSequenceParallelLinear(stock.ColumnSequenceParallelLinear):

@@ -87,7 +87,7 @@ class AdamW:
     def states(self, changing: bool = False) -> Iterator[State]:
         """One slab's at a time. With `changing`, what the caller writes into the tensors is kept."""
         for slab in self._kept:
-            state = self._read(slab)
+            state = self._read(slab, changing)
             try:
                 yield state
             finally:
@@ -95,7 +95,7 @@ class AdamW:
                     self._keep(slab, state)
 
     def _update(self, slab: Slab, learning_rate: float, factor: float) -> None:
-        config, state = self._config, self._read(slab)
+        config, state = self._config, self._read(slab, changing=True)
         name, parameter, _, master, slots = state
         gradient = slab.kept.pop("gradient")
         if parameter.regularizer is not None:
@@ -110,11 +110,11 @@ class AdamW:
         else:
             overwrite(view_rows(parameter, *slab.rows), kernels.cast(master, parameter.dtype))
 
-    def _read(self, slab: Slab) -> State:
+    def _read(self, slab: Slab, changing: bool) -> State:
         parameter, kept = slab.parameter, self._kept[slab]
         # A new view each time, as anyone may have given the parameter new memory.
         weight = slab.read("weight") if is_split(parameter) else view_rows(parameter, *slab.rows)
-        master = following(weight, kept["master"]) if "master" in kept else kernels.precise(weight)
+        master = following(weight, kept["master"], changing) if "master" in kept else kernels.precise(weight)
         moments = {key: kept[key] if key in kept else paddle.zeros_like(master) for key in _MOMENTS}
         return State(self._names[slab], parameter, slab.rows, master, moments | self._powers[slab])
 
@@ -182,15 +182,18 @@ class OwnOptimizer:
             broadcast_from(self._owners[name], parameter, self._mesh)
 
     def states(self, changing: bool = False) -> Iterator[State]:
-        self._follow_weights()
+        if changing:
+            self._follow_weights()
         for name, master in self._masters.items():
-            slots = optimizers.state_of(self._optimizer, master)
-            yield State(name, self._parameters[name], Span(0, row_count(master)), master, slots)
+            parameter, slots = self._parameters[name], optimizers.state_of(self._optimizer, master)
+            if not changing and master is not parameter:
+                master = following(parameter.detach(), master.detach(), in_place=False)
+            yield State(name, parameter, Span(0, row_count(master)), master, slots)
 
     def _follow_weights(self) -> None:
         for name, master in self._masters.items():
             if master is not self._parameters[name]:
-                overwrite(master, following(self._parameters[name].detach(), master.detach()))
+                overwrite(master, following(self._parameters[name].detach(), master.detach(), in_place=True))
 
     def _check_whole(self, names: list[str], clip: Any) -> None:
         split = [name for name in names if own_part(self._parameters[name]).axis is not None]

@@ -10,6 +10,7 @@ from paddle_seqpar.cli.selftest import all_probes, attention, rates
 from paddle_seqpar.cli.selftest.step import TrainingStep
 from paddle_seqpar.cli.selftest.tokenwise import tokenwise_probes
 from paddle_seqpar.cli.selftest.transfers import collective_probes, offload_probes, pipeline_probes
+from paddle_seqpar.compat import runtime
 from paddle_seqpar.distributed.nccl import NcclTransport
 from paddle_seqpar.kernels.cuda import flash_ops
 from paddle_seqpar.offload import ChunkedTensor, transfers
@@ -101,6 +102,21 @@ def test_a_fused_op_with_another_convention_is_noticed():
         real = _C_ops.fused_rotary_position_embedding
         patch.setattr(_C_ops, "fused_rotary_position_embedding", lambda *a: real(*a[:6], not a[6], *a[7:]))
         assert failures(tokenwise_probes()) == ["rotary"] * 3 + ["interleaved rotary"] * 3
+
+
+def test_an_update_that_misreads_its_rate_is_noticed():
+    with pretend_gpu(), pytest.MonkeyPatch.context() as patch:
+        real = _C_ops.adamw_
+        patch.setattr(_C_ops, "adamw_", lambda weight, grad, rate, *rest: real(weight, grad, 0 * rate, *rest))
+        assert failures(tokenwise_probes()) == ["AdamW"]
+
+
+def test_a_fused_op_with_other_arguments_is_not_called():
+    with pretend_gpu() as gpu, pytest.MonkeyPatch.context() as patch:
+        real = runtime.argument_count
+        patch.setattr(runtime, "argument_count", lambda op: real(op) + (op in FUSED_OPS))
+        assert not failures(probe for probe in tokenwise_probes() if probe.setting != "float16")
+    assert not set(gpu.names()) & set(FUSED_OPS)
 
 
 def test_a_grouped_product_that_reads_the_wrong_rows_is_noticed():

@@ -41,7 +41,8 @@ def pretend_gpu(capability=(8, 0), without=(), name="Pretended GPU", flash=Flash
             for op in names:
                 patch.setattr(_C_ops, op, _noted(gpu, op, getattr(ops, op), op not in without))
         if flash is not FlashOps:
-            patch.setattr(runtime, "argument_count", lambda op: getattr(flash, op).__code__.co_argcount - 1)
+            ops = vars(FusedOps) | {op: getattr(flash, op) for op in FLASH_OPS}
+            patch.setattr(runtime, "argument_count", lambda op: ops[op].__code__.co_argcount - 1)
         patch.setattr(paddle, "set_flags", partial(_set_flags, gpu, paddle.set_flags))
         patch.setattr(paddle, "get_flags", partial(_get_flags, gpu, paddle.get_flags))
         patch.setattr(verify, "LONG_TOKENS", 128)  # the doubles hold all of a call's scores

@@ -38,10 +38,22 @@ def test_adamw_follows_its_formula(shape):
     assert state["beta2_pow_acc"].item() == pytest.approx(beta2**4)
 
 
+@pytest.mark.parametrize("epsilon", [1e-8, 1e-12, 1e-20, 1e-37])
+def test_a_tiny_gradient_takes_no_huge_step(epsilon):
+    gradient, weight = np.array([0, 1e-18, -1e-15, 1e-12], np.float32), paddle.zeros([4])
+    state = {"moment1": paddle.zeros([4]), "moment2": paddle.zeros([4])}
+    state |= {"beta1_pow_acc": paddle.to_tensor([0.9]), "beta2_pow_acc": paddle.to_tensor([0.999])}
+    updates.adamw_(weight, paddle.to_tensor(gradient), 1, state, 1.0, (0.9, 0.999), epsilon, 0)
+    np.testing.assert_allclose(weight, -gradient / (np.abs(gradient) + epsilon), rtol=1e-4)
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_master_follows_only_the_weights_that_were_set(dtype):
     master = np.random.default_rng(0).standard_normal(300_007, np.float32)
     weight, expected = as_tensor(master, dtype), master.copy()
     weight[::1001] = expected[::1001] = 7
     weight[-1] = expected[-1] = -9
-    np.testing.assert_array_equal(updates.following(weight, paddle.to_tensor(master)), expected)
+    kept = paddle.to_tensor(master)
+    np.testing.assert_array_equal(updates.following(weight, kept, in_place=False), expected)
+    np.testing.assert_array_equal(kept, master)
+    np.testing.assert_array_equal(updates.following(weight, kept, in_place=True), expected)

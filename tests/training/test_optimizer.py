@@ -155,6 +155,30 @@ def test_master_weights_keep_updates_too_small_for_bfloat16():
     assert rounded == pytest.approx(exact, abs=2**-8)
 
 
+def weights_after_a_swap(folder, own_optimizer, saves):
+    config = config_here(bf16=True, learning_rate=1e-3)
+    model = build_model(config)
+    engine = Engine(
+        model, config, optimizer=paddle.optimizer.Adam(1e-3, parameters=model.parameters()) if own_optimizer else None
+    )
+    engine.train_step(token_batch(0))
+    trained = [x.detach().clone() for x in model.parameters()]
+    for parameter in model.parameters():
+        parameter.set_value(paddle.ones_like(parameter))
+    if saves:
+        engine.save(folder)
+    for parameter, value in zip(model.parameters(), trained):
+        parameter.set_value(value)
+    engine.train_step(token_batch(1))
+    return local_weights(model)
+
+
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_saving_other_weights_in_between_changes_no_later_step(tmp_path, own_optimizer):
+    plain, saved = (run_on_ranks(weights_after_a_swap, tmp_path / "x", own_optimizer, n)[0] for n in (False, True))
+    assert_same_weights(saved, plain, atol=0)
+
+
 @on_ranks()
 def test_half_precision_gradients_add_up_in_float32():
     """In bfloat16, 256 + 1 is 256."""

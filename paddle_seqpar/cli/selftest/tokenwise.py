@@ -15,6 +15,7 @@ from ...chunked.loss import chunked_cross_entropy
 from ...context_parallel.delta_net import gated_delta_rule
 from ...context_parallel.layout import SequenceLayout
 from ...kernels.grouped import Routes
+from ...kernels.updates import adamw_
 from ...models.feed_forwards.experts import grouped_linear
 from ...sequence_parallel.linear_ops import column_linear
 from .probe import Probe, computed_dtypes, draw_leaves, on_device, on_host, worst_error
@@ -107,6 +108,22 @@ def tokenwise_probes() -> Iterator[Probe]:
     for name, op in _OPS.items():
         for dtype in computed_dtypes():
             yield Probe(name, dtype, partial(_error, op, dtype), kernels.kernel_tolerance(dtype))
+    yield Probe("AdamW", "float32", _update_error, kernels.kernel_tolerance("float32"))
+
+
+def _update_error() -> float:
+    """The training steps further on have this op on both sides, so they cannot tell."""
+    weight, gradient, mean, root = (x.detach() for x in draw_leaves([_ROWS] * 4, "float32"))
+    rate, (beta1, beta2), decay = 0.5, (0.8, 0.9), 0.3
+    new_mean = beta1 * on_host(mean) + (1 - beta1) * on_host(gradient)
+    new_square = beta2 * on_host(root) ** 2 + (1 - beta2) * on_host(gradient) ** 2
+    direction = new_mean / (1 - beta1) / (np.sqrt(new_square / (1 - beta2)) + _EPSILON)
+    wanted = on_host(weight) * (1 - rate * decay) - rate * direction
+    state = {"moment1": mean, "moment2": root * root}
+    for n, beta in enumerate((beta1, beta2), 1):
+        state[f"beta{n}_pow_acc"] = paddle.to_tensor([beta], "float32", paddle.CPUPlace())
+    adamw_(weight, gradient, 1, state, rate, (beta1, beta2), _EPSILON, decay)
+    return worst_error([weight, mean, state["moment2"]], [wanted, new_mean, new_square])
 
 
 def _error(op: _Op, dtype: str) -> float:

@@ -16,8 +16,6 @@ from ...compat import runtime
 from ..device import precise
 
 InputGradients = tuple[Tensor, Tensor, Tensor]  # float32 dq, dk and dv
-# The signatures that are known. In Paddle 3.4, FlashMask can also exchange keys among ranks, which adds three.
-_ARGUMENTS = {"flash_attn": [10], "flashmask_attention": [10], "flash_attn_v3": [16], "flashmask_attention_v2": [7, 10]}
 
 
 class Call(NamedTuple):
@@ -96,10 +94,6 @@ class FlashAttention3:
 
 
 GENERATIONS: dict[int, type[FlashAttention2] | type[FlashAttention3]] = {2: FlashAttention2, 3: FlashAttention3}
-
-
-def has_known_signature(forward_op: str) -> bool:
-    return runtime.argument_count(forward_op) in _ARGUMENTS[forward_op]
 
 
 def _without_other_ranks() -> tuple[tuple[None, ...], tuple[int, ...]]:

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import paddle
 
+from ...compat.runtime import has_known_signature
 from ...errors import UsageError
 from ...families.parts import MAX_HEAD_DIM
 from ...schedule.masks import Mask, Span
 from ..device import HALF_DTYPES, has_cuda_op
 from ..interface import ChunkPair, Gradients, SoftmaxState
 from .attention import CudaKernel
-from .flash_ops import GENERATIONS, has_known_signature
+from .flash_ops import GENERATIONS
 
 VERSION_VARIABLE = "PADDLE_SEQPAR_FLASH_VERSION"
 DETERMINISTIC_FLAG = "FLAGS_cudnn_deterministic"

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ..library import FLOAT_TYPES, Input, available, choose, expect, fields
 
-_FEW_ROWS = 4  # kFewRows in csrc/product.h
+_FEW_ROWS = 4  # kFewRows in csrc/few_rows.h
 
 
 class ProductArguments(ctypes.Structure):

@@ -55,7 +55,12 @@ class KeyValueCache:
         """
         earlier = self._length
         self.append(k, v)
-        if bias is None and self._has_whole_heads and self._kernel_name in (None, "auto") and one_token.takes(q):
+        if (
+            bias is None
+            and self._has_whole_heads
+            and self._kernel_name in (None, "auto", "native")
+            and one_token.takes(q)
+        ):
             hidden = max(self._length - (self._window or self._length) - self._tiles[0].span.start, 0)
             state = one_token.attend(q, [tile[1:] for tile in self._tiles], hidden, self._scale or q.shape[3] ** -0.5)
         else:
