@@ -70,7 +70,7 @@ def test_a_wheel_needs_no_compiler_and_trains_on_two_ranks(sources, tmp_path):
 def test_without_a_compiler_it_installs_and_says_what_runs(sources, tmp_path):
     missing = str(tmp_path / "no-compiler")
     log = install_and_train(sources["sdist"], tmp_path, CC=missing, CXX=missing)
-    assert "warning: Attention runs on the portable kernel" in log and "install a C++ compiler" in log
+    assert "warning: Attention runs on the portable kernel" in log and "install a C++17 compiler" in log
 
 
 @pytest.mark.parametrize("source", ["git", "sdist"])
