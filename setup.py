@@ -1,5 +1,6 @@
 """Builds the native CPU kernels, one library for each instruction set. All other settings are in setup.cfg."""
 
+import copy
 import os
 import platform
 from glob import glob
@@ -23,8 +24,13 @@ class BuildLibraries(build_ext):
         return os.path.join(*fullname.split(".")) + ".kernels.so"
 
     def build_extensions(self):
-        self.parallel = None  # the instruction sets all write the same object file
+        self.parallel = True
         super().build_extensions()
+
+    def build_extension(self, extension):
+        own = copy.copy(self)  # in one folder, the instruction sets would all write the same object file
+        own.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(own, extension)
 
 
 def library(name, source, flags=(), libraries=()):
