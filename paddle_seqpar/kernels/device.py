@@ -178,6 +178,11 @@ def fast_paths_apply(*tensors: Tensor | None) -> bool:
     return True
 
 
+def host_floats(*tensors: Tensor) -> bool:
+    """Whether these are CPU tensors of at most 32 bits, and the portable kernel has not been asked for."""
+    return fast_paths_apply() and all(x.dtype in library.FLOAT_TYPES and x.place.is_cpu_place() for x in tensors)
+
+
 def numpy_view(x: Tensor) -> np.ndarray:
     """x without a copy: as float32, or else as opaque elements that can only be moved.
 

@@ -20,11 +20,12 @@ from .device import (
     fast_paths_apply,
     has_fused_op,
     host_empty,
+    host_floats,
     numpy_view,
     upload,
     widen,
 )
-from .matmuls import add_matmul, host_floats, operand, product
+from .matmuls import add_matmul, operand, product
 from .native import products as native
 
 

@@ -15,14 +15,13 @@ from .device import (
     HALF_DTYPES,
     cast,
     device_kind,
-    fast_paths_apply,
     has_fused_op,
     host_empty,
+    host_floats,
     multiplies_bfloat16,
     numpy_view,
     widen,
 )
-from .library import FLOAT_TYPES
 from .native import products as native
 
 
@@ -50,15 +49,15 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, transpose_a: bool = False, t
     """Add the product of a and b into the float32 `total`."""
     if not a.size:
         return
-    shape = [*(a.shape[1:] if transpose_a else a.shape[:-1]), b.shape[0 if transpose_b else 1]]
-    in_place = total.dtype == paddle.float32 and total.is_contiguous() and list(total.shape) == shape
-    if in_place and _shape_outside_paddle(a, b, transpose_a, transpose_b):
+    in_place = total.dtype == paddle.float32 and total.is_contiguous()
+    if in_place and _shape_outside_paddle(a, b, transpose_a, transpose_b) == list(total.shape):
         return _multiply_on_host(a, b, (transpose_a, transpose_b), total, adds=True)
     a, b = _operands(a, b)
     with without_amp():
         if (
             in_place
             and (transpose_a, transpose_b) == (True, False)
+            and list(total.shape) == [*a.shape[1:], b.shape[1]]
             and a.dtype in HALF_DTYPES
             and has_fused_op("fused_linear_param_grad_add")
         ):
@@ -107,18 +106,11 @@ def _shape_outside_paddle(a: Tensor, b: Tensor, transpose_a: bool, transpose_b: 
     return [*(left[1:] if transpose_a else left[:-1]), right[0 if transpose_b else 1]]
 
 
-def host_floats(*tensors: Tensor) -> bool:
-    """Whether these are CPU tensors of at most 32 bits, and the portable kernel has not been asked for."""
-    return fast_paths_apply() and all(x.dtype in FLOAT_TYPES and x.place.is_cpu_place() for x in tensors)
-
-
 def _multiply_on_host(a: Tensor, b: Tensor, flips: tuple[bool, bool], out: Tensor, adds: bool) -> None:
     *rows, columns = out.shape
     sizes = math.prod(rows), columns, b.shape[int(flips[1])]
     if native.is_fastest(sizes[0]):
-        return native.gemm(
-            a if a.is_contiguous() else packed(a), b if b.is_contiguous() else packed(b), sizes, flips, out, adds
-        )
+        return native.gemm(packed(a), packed(b), sizes, flips, out, adds)
     a, b = _operands(a, b)
     if onednn.available():
         return onednn.gemm(packed(a), packed(b), sizes, flips, out, adds)

@@ -12,7 +12,8 @@ MIB = 2**20
 _RUNTIME = {"cpu": 365 * MIB, "cuda": 3072 * MIB}
 _UPDATE_BUCKET = 2**22
 _QUEUED_COPIES = 1024 * MIB  # the sources of offloads that a GPU has not yet done
-_BETWEEN_STAGES = 512 * MIB  # the most that a pipeline stage leaves on its way to or from one neighbour
+# With offload, only this much, or two chunks, stays on the device while it travels between two pipeline stages.
+IN_FLIGHT_BYTES = 512 * MIB
 # Ids, labels, positions and documents, measured: on the host for every token, and on the device for a rank's own.
 _BATCH_BYTES, _OWN_BATCH_BYTES = 32, 24
 
@@ -65,7 +66,7 @@ def _moments(run: Run) -> list[_Moment]:
     config, offloads, hidden, total = run.config, run.offloads, run.hidden_bytes, run.cost
     busiest = max(run.costs.values(), key=lambda cost: cost.live * (not offloads) + cost.working)
     at_work = busiest.working + _QUEUED_COPIES * (offloads and run.device == "cuda")
-    at_work += min(2 * hidden, _BETWEEN_STAGES) * min(run.pp - 1, 2) * (offloads and run.device == "cuda")
+    at_work += min(2 * hidden, IN_FLIGHT_BYTES) * min(run.pp - 1, 2) * (offloads and run.device == "cuda")
     others = 2 * hidden * (run.model.streams - 1)  # each with its gradient
     logits = run.loss_tokens * run.vocabulary_columns * (FLOAT32 if run.device == "cpu" else 2 * run.stored + FLOAT32)
 

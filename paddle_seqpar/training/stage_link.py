@@ -23,10 +23,8 @@ from ..distributed.transport import Pending, Queued
 from ..offload import ChunkedTensor, DeviceStore, Store
 from ..offload.chunked_tensor import Unstored
 from ..offload.store import byte_count
+from ..planner.memory import IN_FLIGHT_BYTES
 from ..stages.stage import leaf
-
-# With offload, only this much, or two chunks, stays on the device while it travels. Compute starts after the rest.
-IN_FLIGHT_BYTES = 2**29
 
 Value: TypeAlias = Tensor | ChunkedTensor
 

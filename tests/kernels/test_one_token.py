@@ -7,16 +7,17 @@ from paddle_seqpar.kernels import library, native
 from paddle_seqpar.kernels.native import one_token
 
 from ..pool import cpu_only
+from ..reference import as_array, as_tensor
 
 pytestmark = [cpu_only("the native kernel reads host memory"), pytest.mark.skipif(not native.available(), reason="C++")]
 
 
 def check(rng, rows, lengths, hidden, kv_heads, group, dim, value_dim, dtype="float32", scale=0.3):
     def draw(*shape):
-        return paddle.to_tensor(rng.standard_normal(shape, np.float32)).astype(dtype)
+        return as_tensor(rng.standard_normal(shape, np.float32), dtype)
 
     def exact(x):
-        return np.broadcast_to(x.astype("float32").numpy().astype(np.float64), (rows, *x.shape[1:]))
+        return np.broadcast_to(as_array(x), (rows, *x.shape[1:]))
 
     q = draw(rows, 1, kv_heads * group, dim)
     parts = [[draw(rows if n else 1, keys, kv_heads, d) for d in (dim, value_dim)] for n, keys in enumerate(lengths)]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from paddle import Tensor
 
-from ..device import fast_paths_apply, host_empty
+from ..device import host_empty, host_floats
 from ..interface import KeyValue, SoftmaxState
 from ..library import FLOAT_TYPES, Input, available, choose, expect, fields
 
@@ -26,7 +26,7 @@ class OneTokenArguments(ctypes.Structure):
 
 
 def takes(q: Tensor) -> bool:
-    return q.shape[1] == 1 and 0 not in q.shape and q.dtype in FLOAT_TYPES and fast_paths_apply() and available()
+    return q.shape[1] == 1 and 0 not in q.shape and host_floats(q) and available()
 
 
 def attend(q: Tensor, parts: Sequence[KeyValue], hidden: int, scale: float) -> SoftmaxState:

@@ -40,9 +40,9 @@ def takes(*tensors: Tensor | None) -> bool:
 
 def activate(x: Tensor, up: Tensor | None, name: str) -> Tensor:
     """The activation `name` of x, times `up` of the same shape if it is given."""
-    out = host_empty(shape := x.shape)
-    tensors = _shaped(shape, x=x, up=up) | {"out": out}
-    _run("activate", ActivationArguments, tensors, count=math.prod(shape), curve=_CURVES.index(name))
+    out = _like(x)
+    tensors = {**_shaped(x.shape, x=x, up=up), "out": out}
+    _run("activate", ActivationArguments, tensors, count=math.prod(x.shape), curve=_CURVES.index(name))
     return out
 
 

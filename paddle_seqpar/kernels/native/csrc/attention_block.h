@@ -7,8 +7,7 @@
 #include <cmath>
 #include <vector>
 
-#include "arrays.h"
-#include "multiply.h"
+#include "buffers.h"
 #include "threads.h"
 #include "transpose.h"
 
@@ -208,16 +207,11 @@ class Lookahead {
 };
 
 // A query tile's rows, each filled up with zeros to whole vectors.
-struct QueryRows {
-    Index width, pitch;
-    Scratch data;
+struct QueryRows : Buffer {
+    Index width;
 
-    explicit QueryRows(Index dim) : width(round_up(dim, kLanes)), pitch(pitch_for(dim)), data(kQueryTile * pitch) {
-        std::fill_n(&data[0], kQueryTile * pitch, 0.f);
-    }
+    explicit QueryRows(Index dim) : Buffer(kQueryTile, dim), width(round_up(dim, kLanes)) { clear(kQueryTile); }
 
-    Matrix from(Index query) const { return {data + query * pitch, pitch}; }
-    float* operator[](Index query) const { return data + query * pitch; }
     // The last panel is computed whole, so its spare lanes must hold numbers.
     void clear_past(Index queries) const { std::fill((*this)[queries], (*this)[round_up(queries, kPanel)], 0.f); }
 };
